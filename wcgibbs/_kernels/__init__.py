@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: the numerical core, which knows nothing of measures."""

@@ -1,0 +1,155 @@
+"""The solver's input, and the facts about it that do not depend on the radius."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wcgibbs._kernels.fold import MAX, SUM, fold
+from wcgibbs._kernels.placement import AxisName
+from wcgibbs._kernels.pytree import pytree_dataclass, static
+
+
+@pytree_dataclass
+class Atoms:
+    """Losses of any shape with their masses: log-weights, a mask, or neither if all are equal."""
+
+    losses: Array
+    log_weights: Array | None = None
+    mask: Array | None = None
+    axis_name: AxisName = static(None)
+
+    @property
+    def uniform(self) -> bool:
+        return self.log_weights is None and self.mask is None
+
+    def only_live(self, values: Array, otherwise: Array | float = 0.0) -> Array:
+        """`values` on the atoms with mass, and `otherwise` on the rest."""
+        if self.log_weights is not None:
+            return jnp.where(self.log_weights == -jnp.inf, otherwise, values)
+        return values if self.mask is None else jnp.where(self.mask, values, otherwise)
+
+    def masses(self, log_unit: Array) -> Array:
+        """Each atom's mass in units of `exp(log_unit)`."""
+        if self.log_weights is not None:
+            return jnp.exp(self.log_weights - log_unit)
+        return self.only_live(jnp.ones_like(self.losses))
+
+    def log_masses(self) -> Array:
+        if self.log_weights is not None:
+            return self.log_weights
+        return self.only_live(jnp.zeros_like(self.losses), -jnp.inf)
+
+    def deviations(self, inverse_scale: Array, centre: Array) -> Array:
+        """Scaled losses less `centre`, and 0 where there is no mass."""
+        return self.only_live(self.losses * inverse_scale - centre)
+
+
+class Summary(NamedTuple):
+    """Scalars that describe the law of the loss.
+
+    From `top` on they describe `losses * inverse_scale`, which lies within [-4, 4]. The scale is
+    a power of two, so scaling rounds nothing.
+    """
+
+    flaw: Array  # The sum of the live losses that are not finite, or NaN for a bad weight.
+    empty: Array
+    log_unit: Array  # The largest log-weight.
+    mass: Array  # In units of exp(log_unit).
+    inverse_scale: Array
+    top: Array
+    bottom: Array
+    mean: Array
+    variance: Array
+    third: Array  # The third central moment.
+    limit: Array  # The KL at which the ball saturates: -log P(loss = top).
+
+    @property
+    def log_mass(self) -> Array:
+        return self.log_unit + jnp.log(self.mass)
+
+
+def power_of_two(exponent: Array, dtype: jnp.dtype) -> Array:
+    """Exactly `2 ** exponent`, kept within the normal numbers, and so is its inverse."""
+    info = jnp.finfo(dtype)
+    bounded = jnp.clip(exponent, info.minexp, -info.minexp).astype(f"int{info.bits}")
+    return lax.bitcast_convert_type((bounded + (info.maxexp - 1)) << info.nmant, dtype)
+
+
+def exponent_of(value: Array) -> Array:
+    """`floor(log2(value))` of a value that is not negative."""
+    info = jnp.finfo(value.dtype)
+    return (lax.bitcast_convert_type(value, f"int{info.bits}") >> info.nmant) - (info.maxexp - 1)
+
+
+def summarize(atoms: Atoms) -> Summary:
+    """Reads the atoms twice, or three times if they have log-weights."""
+    weighted = atoms.log_weights is not None
+    size = atoms.losses.size * (1 if atoms.axis_name is None else lax.axis_size(atoms.axis_name))
+    rows = 16 if atoms.uniform else 8
+    shrink = 2.0 ** -math.ceil(math.log2(2 * size))  # Keeps a sum of finite losses finite.
+
+    def extremes(atoms: Atoms) -> list[Array]:
+        losses = atoms.losses
+        terms = [atoms.only_live(losses, -jnp.inf), atoms.only_live(-losses, -jnp.inf)]
+        terms.append(atoms.only_live(losses * shrink))
+        if atoms.log_weights is not None:
+            terms[2] = jnp.where(atoms.log_weights < jnp.inf, terms[2], jnp.nan)
+            terms.append(atoms.log_weights)
+        elif atoms.mask is not None:
+            terms.append(atoms.mask.astype(losses.dtype))
+        return terms
+
+    extra = [MAX] if weighted else [] if atoms.mask is None else [SUM]
+    # A NaN shows in the sum; not every back end lets one through a maximum.
+    top, depth, shrunk, *more = fold(extremes, atoms, [MAX, MAX, SUM, *extra], atoms.axis_name, rows)
+    dtype = top.dtype
+    inverse_scale = power_of_two(-exponent_of(jnp.maximum(abs(top), abs(depth))), dtype)
+
+    def first_moment(atoms: Atoms) -> list[Array]:
+        masses = atoms.masses(log_unit)
+        scaled = atoms.only_live(atoms.losses) * inverse_scale
+        on_top = jnp.where(atoms.losses == top, atoms.log_masses(), -jnp.inf)
+        return [masses, masses * scaled, on_top]
+
+    if weighted:
+        log_unit = more[0]
+        empty = log_unit == -jnp.inf
+        mass, first, log_top_unit = fold(first_moment, atoms, [SUM, SUM, MAX], atoms.axis_name)
+        centre = first / mass
+    else:
+        log_unit = log_top_unit = jnp.zeros_like(top)
+        mass = more[0] if more else jnp.full_like(top, size)
+        empty = mass == 0
+        centre = shrunk * inverse_scale / (shrink * mass)
+
+    def central_moments(atoms: Atoms) -> list[Array]:
+        on_top = atoms.losses == top
+        # The top atoms' mass has its own unit, in which it cannot underflow.
+        own = atoms.masses(jnp.where(on_top, log_top_unit, log_unit))
+        masses = jnp.where(on_top, own * jnp.exp(log_top_unit - log_unit), own) if weighted else own
+        x = atoms.deviations(inverse_scale, centre)
+        powers = [masses * x, masses * x * x, masses * x * x * x]
+        return [jnp.where(on_top, own, 0), jnp.where(on_top, 0, own), *powers]
+
+    top_mass, rest, *sums = fold(central_moments, atoms, [SUM] * 5, atoms.axis_name, rows)
+    m1, m2, m3 = (value / mass for value in sums)
+    top, bottom = top * inverse_scale, -depth * inverse_scale
+    if weighted:
+        limit = jnp.logaddexp(0, jnp.log(rest / top_mass) + (log_unit - log_top_unit))
+    else:
+        limit = jnp.log1p(rest / top_mass)
+    return Summary(
+        flaw=jnp.where(jnp.isfinite(shrunk), 0, shrunk),
+        empty=empty,
+        log_unit=log_unit,
+        mass=mass,
+        inverse_scale=inverse_scale,
+        top=top,
+        bottom=bottom,
+        mean=jnp.clip(centre + m1, bottom, top),
+        variance=jnp.maximum(m2 - m1 * m1, 0),
+        third=m3 - m1 * (3 * m2 - 2 * m1 * m1),
+        limit=limit,
+    )

@@ -1,0 +1,66 @@
+"""First guesses of the inverse temperature. A poor one costs passes, never accuracy."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wcgibbs._kernels.atoms import Atoms, Summary
+from wcgibbs._kernels.fold import SUM, fold
+from wcgibbs._kernels.placement import is_distributed
+
+_SAMPLE = 2**15
+_MIN_STRIDE = 7
+
+
+def _inverse_kl_density(log_y: Array) -> Array:
+    """The positive `x` with `x exp(x) - expm1(x) = y`, to a few per cent."""
+    linear = log_y - jnp.log(3 + 0.6 * jnp.maximum(log_y, 0))
+    root = 0.5 * (log_y + jnp.log(2.0))
+    return jnp.logaddexp(0, jnp.logaddexp(root, linear))
+
+
+def guess_for_radius(atoms: Atoms, summary: Summary, radius: Array) -> Array:
+    """The root for a Poisson law with the loss's skew, capped by what the top atoms alone allow."""
+    gaussian = jnp.sqrt(2 * radius / summary.variance)
+    skew = gaussian * summary.third / summary.variance
+    poisson = _inverse_kl_density(2 * jnp.log(skew) - jnp.log(2.0)) / skew
+    bulk = gaussian * jnp.where(skew > 1e-3, poisson, 1 - jnp.maximum(skew, -3) / 3)
+    # The top atoms' exponent is measured from the tilted mean, which lies `radius` higher.
+    tail = _inverse_kl_density(jnp.log(radius) + summary.limit) + radius
+    t = jnp.fmin(bulk, tail / (summary.top - summary.mean))
+    if atoms.losses.size < _SAMPLE * _MIN_STRIDE or is_distributed(atoms):
+        return t
+    return _refine_on_sample(atoms, summary, radius, t)
+
+
+def guess_for_risk(summary: Summary, risk: Array) -> Array:
+    """The same two models, solved for a tilted mean in place of a radius."""
+    rise, height = risk - summary.mean, summary.top - summary.mean
+    gaussian = rise / summary.variance
+    skew = gaussian * summary.third / summary.variance
+    bulk = gaussian * jnp.where(skew > 1e-3, jnp.log1p(skew) / skew, 1)
+    tail = jnp.logaddexp(0, jnp.log(rise / (summary.top - risk)) + summary.limit)
+    return jnp.fmin(bulk, tail / height)
+
+
+def _refine_on_sample(atoms: Atoms, summary: Summary, radius: Array, t: Array) -> Array:
+    """One Halley step on a strided sample, which often leaves a single full pass to make."""
+    stride = atoms.losses.size // _SAMPLE | 1
+    count = atoms.losses.size // stride // 8 * 8
+    sample = jax.tree.map(lambda x: lax.slice(x.ravel(), (0,), (count * stride,), (stride,)), atoms)
+
+    def terms(atoms: Atoms) -> list[Array]:
+        u = t * atoms.deviations(summary.inverse_scale, summary.mean)
+        masses = atoms.masses(summary.log_unit)
+        tilted = masses * jnp.exp(u)
+        return [masses, tilted, tilted * u, tilted * u * u, tilted * u * u * u]
+
+    mass, tilted, *sums = fold(terms, sample, [SUM] * 5, atoms.axis_name)
+    m1, m2, m3 = (value / tilted for value in sums)
+    kl, k2 = m1 - jnp.log(tilted / mass), m2 - m1 * m1
+    newton = jnp.log(radius / kl) * kl / k2
+    bend = 2 + (m3 - m1 * (3 * m2 - 2 * m1 * m1)) / k2 - k2 / kl
+    step = newton / (1 + newton * bend / 2)
+    # The sample says nothing of a tilt that rests on a few atoms, or that is lost in rounding.
+    spread = t * (summary.top - summary.mean) - summary.limit < jnp.log(radius) - 2
+    return jnp.where(spread & (radius > 0.01) & (abs(step) < 0.5), t * jnp.exp(step), t)

@@ -1,0 +1,145 @@
+"""Turns what users pass into arrays, and refuses what is known to be wrong before tracing.
+
+Python and NumPy values stay on the host here, where they can be checked. JAX arrays pass through
+unread, since reading one would block on its device; the kernels report their faults as NaN.
+"""
+
+import importlib
+import operator
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wcgibbs._kernels.logspace import safe_log
+
+Array = jax.Array
+ArrayLike = Any
+"""A JAX or NumPy array, a number, a list or a pandas column."""
+HostOrDevice = Any
+"""A NumPy array or a JAX array."""
+
+
+def on_host(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether the values can be read here, outside every transformation."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def as_array(value: ArrayLike, name: str) -> HostOrDevice:
+    """A real-valued array: a JAX array if `value` holds one, or else a NumPy array."""
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} is a masked array: fill it, and give those entries no weight")
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
+    ):
+        value = jnp.asarray(value)
+    if not isinstance(value, jax.Array):
+        value = _to_numpy(value, name)
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise ValueError(f"{name} must hold real numbers; got dtype {value.dtype}")
+    return value
+
+
+def _to_numpy(value: Any, name: str) -> np.ndarray:
+    if hasattr(value, "detach"):  # A PyTorch tensor; NumPy has no bfloat16 to receive one in.
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and hasattr(value, "to_numpy"):  # Nullable pandas columns.
+            if not any(isinstance(item, str | bytes) for item in array.flat):
+                array = value.to_numpy(dtype=float, na_value=np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of numbers: {error}") from error
+    return array
+
+
+def float_dtype(*arrays: HostOrDevice) -> np.dtype:
+    """float64 if any array is float64 and JAX allows it, or else float32."""
+    wide = any(array is not None and array.dtype == np.float64 for array in arrays)
+    return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+
+
+def as_floats(value: ArrayLike, name: str) -> HostOrDevice:
+    """`value` in the dtype that it is computed in."""
+    array = as_array(value, name)
+    with np.errstate(over="ignore"):  # The kernels report the inf.
+        return array if array.dtype == float_dtype(array) else array.astype(float_dtype(array))
+
+
+def as_scalar(
+    value: ArrayLike, name: str, *, at_least: float | None = None, above: float | None = None
+) -> HostOrDevice:
+    """A floating scalar, checked against its bounds if it is on the host."""
+    array = as_array(value, name)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar (sweep with jax.vmap); got shape {array.shape}")
+    if not on_host(array):
+        return array
+    if at_least is not None and array < at_least:
+        raise ValueError(f"{name} must be at least {at_least}; got {array}")
+    if above is not None and array <= above:
+        raise ValueError(f"{name} must be greater than {above}; got {array}")
+    return as_floats(array.astype(np.float64), name)
+
+
+def as_count(value: Any, name: str, at_least: int = 1) -> int:
+    """A Python integer that sets a shape."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be a static integer; got {value!r}") from None
+    if count < at_least or isinstance(value, bool):
+        raise ValueError(f"{name} must be an integer of at least {at_least}; got {value!r}")
+    return count
+
+
+def as_indices(value: ArrayLike, name: str, limit: int) -> HostOrDevice:
+    """Integers in `[0, limit)`."""
+    array = as_array(value, name)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(f"{name} must hold integers; got dtype {array.dtype}")
+    if on_host(array) and array.size and not 0 <= array.min() <= array.max() < limit:
+        raise ValueError(
+            f"{name} must lie in [0, {limit}); got values from {array.min()} to {array.max()}"
+        )
+    return array.astype(np.int32)
+
+
+def require_shape(array: HostOrDevice, shape: tuple[int, ...], name: str, why: str) -> None:
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, {why}; got shape {array.shape}")
+
+
+def log_of_weights(weights: ArrayLike, name: str, dtype: Any = None, allow_empty: bool = False) -> HostOrDevice:
+    """Log-weights up to a constant. A zero weight gives -inf with a zero gradient."""
+    array = as_array(weights, name)
+    if dtype is None:
+        floating = jnp.issubdtype(array.dtype, jnp.floating)
+        dtype = float_dtype(array) if floating else jnp.result_type(float)
+    if not on_host(array):
+        return safe_log(array.astype(jnp.promote_types(dtype, float_dtype(array)))).astype(dtype)
+    array = array.astype(np.float64)
+    bad = ~(np.isfinite(array) & (array >= 0))
+    if bad.any():
+        raise ValueError(f"{name} must be finite and not negative; got {array[bad][0]}")
+    if not array.any() and not allow_empty:
+        raise ValueError(f"{name} must not all be zero")
+    with np.errstate(divide="ignore"):
+        return np.log(array / (array.max(initial=0) or 1)).astype(dtype)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs {module.partition('.')[0]}: pip install 'wcgibbs[{extra}]'"
+        ) from error

@@ -1,0 +1,53 @@
+"""Maps a solve over lanes, a cache-sized chunk at a time on CPU.
+
+Under a plain `vmap` a loop lasts as long as its slowest lane and streams every lane through
+memory at each step. In chunks, a hard lane holds up only its neighbours.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wcgibbs._kernels.placement import by_platform
+from wcgibbs._kernels.pytree import PyTree, take
+
+CHUNK = 2**17
+
+
+def map_lanes(
+    function: Callable[..., PyTree], args: tuple[Any, ...], mapped: tuple[bool, ...], work: int
+) -> PyTree:
+    """`vmap` of `function` over the leaves of `args` flagged in `mapped`; `work` atoms a lane."""
+    leaves, structure = jax.tree.flatten(args)
+    lanes = [leaf for leaf, flag in zip(leaves, mapped, strict=True) if flag]
+
+    def one_lane(lane: list[Array]) -> PyTree:
+        own = iter(lane)
+        merged = [next(own) if flag else leaf for leaf, flag in zip(leaves, mapped, strict=True)]
+        return function(*structure.unflatten(merged))
+
+    def all_at_once() -> PyTree:
+        return jax.vmap(one_lane)(lanes)
+
+    size = lanes[0].shape[0]
+    if size * work <= CHUNK:
+        return all_at_once()
+    num_chunks = -(-size // max(1, CHUNK // work))
+    chunk = -(-size // num_chunks)
+
+    def in_chunks() -> PyTree:
+        if chunk == 1:
+            return lax.map(one_lane, lanes)
+
+        def one_chunk(start: Array) -> PyTree:
+            return jax.vmap(one_lane)([lax.dynamic_slice_in_dim(x, start, chunk) for x in lanes])
+
+        # The last chunk overlaps the one before it, so that one compiled shape serves all.
+        starts = jnp.minimum(jnp.arange(num_chunks) * chunk, size - chunk)
+        index = jnp.arange(size)
+        return take(lax.map(one_chunk, starts), (index // chunk, index - starts[index // chunk]))
+
+    return by_platform(args, cpu=in_chunks, plain=all_at_once)

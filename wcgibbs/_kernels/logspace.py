@@ -1,0 +1,65 @@
+"""Arithmetic on log-weights, in which -inf is no mass and never makes a NaN or a NaN gradient."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_SNAP_ULPS = 64
+
+
+def rounding_of_mass(dtype: jnp.dtype) -> float:
+    """The distance from 1 within which a mass counts as 1."""
+    return _SNAP_ULPS * float(jnp.finfo(dtype).eps)
+
+
+def snap(value: Array, tolerance: Array | float) -> Array:
+    """0 in place of a value within `tolerance` of 0. Derivatives still see the value."""
+    fixed = lax.stop_gradient(value)
+    return value - jnp.where(abs(fixed) <= tolerance, fixed, 0)
+
+
+def safe_log(mass: Array) -> Array:
+    """The log, with a zero derivative at 0."""
+    massless = mass == 0
+    return jnp.where(massless, -jnp.inf, jnp.log(jnp.where(massless, 1, mass)))
+
+
+def finite_or_zero(value: Array) -> Array:
+    return jnp.where(jnp.isfinite(value), value, 0)
+
+
+def _peak_and_rest(log_weights: Array, axis: int) -> tuple[Array, Array]:
+    peak = finite_or_zero(lax.stop_gradient(log_weights).max(axis, keepdims=True))
+    return peak, safe_log(jnp.exp(log_weights - peak).sum(axis, keepdims=True))
+
+
+def log_sum_exp(log_weights: Array, axis: int = -1) -> Array:
+    peak, rest = _peak_and_rest(log_weights, axis)
+    return (peak + rest).squeeze(axis)
+
+
+def log_normalize(log_weights: Array) -> Array:
+    """Scales the last axis to mass 1. No mass at all stays no mass."""
+    peak, rest = _peak_and_rest(log_weights, -1)
+    normalized = (log_weights - peak) - jnp.where(rest == -jnp.inf, 0, rest)
+    return jnp.where(log_weights == -jnp.inf, -jnp.inf, normalized)
+
+
+def integrate(log_weights: Array, values: Array) -> Array:
+    """`sum(weights * values)` over the last axis, skipping atoms with no mass."""
+    values = jnp.where(log_weights == -jnp.inf, 0, values)
+    # An infinite value counts in full even where its weight underflows.
+    weights = jnp.where(jnp.isinf(values) & (log_weights < 0), 1, jnp.exp(log_weights))
+    return (weights * values).sum(-1)
+
+
+def distribution_function(log_weights: Array) -> Array:
+    """Cumulative weights, up to a factor, that rise only at atoms with mass."""
+    weights = jnp.exp(log_weights - log_weights.max())
+    return lax.cummax(jnp.where(weights == 0, 0, jnp.cumsum(weights)))
+
+
+def draw(key: Array, cumulative: Array, shape: tuple[int, ...]) -> Array:
+    """Indices of independent draws, given a `distribution_function`."""
+    levels = cumulative[-1] * (1 - jax.random.uniform(key, shape, cumulative.dtype))
+    return jnp.searchsorted(cumulative, levels)

@@ -1,0 +1,90 @@
+"""One pass over the atoms: the cumulants of the loss under a tilt, and the tilt's KL."""
+
+import itertools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wcgibbs._kernels.atoms import Atoms, Summary
+from wcgibbs._kernels.divergence import SERIES_RADIUS, kl_series
+from wcgibbs._kernels.fold import MAX, SUM, fold
+from wcgibbs._kernels.lanes import CHUNK
+from wcgibbs._kernels.placement import by_platform
+
+_SMALL_RADIUS = 0.1
+_HEADROOM = 30.0  # Exponents this far from 0 can be summed without overflow or underflow.
+
+
+class Moments(NamedTuple):
+    """Of the exponent `u = t * (scaled loss - centre)`, under the tilt by `exp(u)`."""
+
+    log_partition: Array
+    kl: Array
+    k1: Array
+    k2: Array
+    k3: Array
+    k4: Array
+
+
+def tilted_moments(
+    atoms: Atoms, summary: Summary, t: Array, centre: Array, radius: Array | None
+) -> Moments:
+    """The moments at inverse temperature `t`; most accurate with `centre` near the tilted mean.
+
+    `radius`, where it is known, is the size of KL that has to be told to full relative precision.
+    """
+    # Tied to t, or XLA hoists the scaled losses out of the solver's loop and stores them all.
+    inverse_scale = jnp.where(t < 0, 0, summary.inverse_scale)
+
+    def exponent(atoms: Atoms) -> Array:
+        return t * atoms.deviations(inverse_scale, centre)
+
+    def log_tilted(atoms: Atoms) -> Array:
+        return (atoms.log_masses() - summary.log_unit) + exponent(atoms)
+
+    weighted = atoms.log_weights is not None
+    shift = jnp.zeros_like(t)
+    if weighted:  # Equal weights need no shift: the solver keeps every exponent below log(n).
+        (peak,) = fold(lambda atoms: [log_tilted(atoms)], atoms, [MAX], atoms.axis_name)
+        shift = jnp.where(abs(peak) < _HEADROOM, 0, peak)
+
+    def powers(atoms: Atoms) -> list[Array]:
+        u = exponent(atoms)
+        tilted = jnp.exp(log_tilted(atoms) - shift) if weighted else atoms.only_live(jnp.exp(u))
+        return list(itertools.accumulate([tilted, u, u, u, u], lax.mul))
+
+    def powers_and_excess(atoms: Atoms) -> list[Array]:
+        u, masses, terms = exponent(atoms), atoms.masses(summary.log_unit), powers(atoms)
+        direct = terms[1] - terms[0] + masses
+        return [*terms, jnp.where(abs(u) < SERIES_RADIUS, masses * kl_series(u), direct)]
+
+    rows = 8 if t.dtype == jnp.float32 and atoms.uniform else 4
+
+    def careful() -> list[Array]:
+        return fold(powers_and_excess, atoms, [SUM] * 6, atoms.axis_name, rows)
+
+    def lean() -> list[Array]:
+        sums = fold(powers, atoms, [SUM] * 5, atoms.axis_name, rows)
+        return [*sums, sums[0] * jnp.nan]
+
+    # On CPU the excess is a third of the pass. Short lanes run vmapped, where both branches would.
+    if radius is None or atoms.losses.size <= CHUNK:
+        tilted, *sums, excess = careful()
+    else:
+        tilted, *sums, excess = by_platform(
+            atoms, cpu=lambda: lax.cond(radius < _SMALL_RADIUS, careful, lean), plain=careful
+        )
+    m1, m2, m3, m4 = (value / tilted for value in sums)
+    log_partition = jnp.log(tilted / summary.mass) + shift
+
+    # Near the reference, m1 - log_partition is all rounding error. There the same quantity is a
+    # sum of positive terms, less a correction of second order in the log-partition.
+    near = (abs(log_partition) < SERIES_RADIUS) & (shift == 0) & ~jnp.isnan(excess)
+    log_partition = jnp.where(near, jnp.log1p((sums[0] - excess) / summary.mass), log_partition)
+    kl_near = (excess - summary.mass * kl_series(log_partition)) / tilted
+
+    k2 = jnp.maximum(m2 - m1 * m1, 0)
+    k3 = m3 - m1 * (3 * m2 - 2 * m1 * m1)
+    k4 = m4 - m1 * (4 * m3 - m1 * (6 * m2 - 3 * m1 * m1)) - 3 * k2 * k2
+    return Moments(log_partition, jnp.where(near, kl_near, m1 - log_partition), m1, k2, k3, k4)

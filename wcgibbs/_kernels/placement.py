@@ -1,0 +1,74 @@
+"""Where an array lives, and so which form of a kernel suits it."""
+
+import os
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from wcgibbs._kernels.pytree import PyTree
+
+T = TypeVar("T")
+AxisName = Hashable | None
+
+
+def _meshes(arrays: PyTree) -> list[AbstractMesh]:
+    placed = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays)]
+    return [*placed, jax.sharding.get_abstract_mesh()]
+
+
+def is_distributed(arrays: PyTree) -> bool:
+    """Whether the compiler may split these arrays over devices.
+
+    Such an array must never be sliced or looped over, which would gather it. Inside `shard_map`
+    a device sees only its own block, which is not distributed.
+    """
+    return any(
+        size > 1 and name not in mesh.manual_axes
+        for mesh in _meshes(arrays)
+        for name, size in mesh.shape.items()
+    )
+
+
+def is_vmap_axis(axis_name: AxisName) -> bool:
+    """Whether `axis_name` includes an axis of `vmap`, not only axes of `shard_map`."""
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return any(name is not None and name not in manual for name in names)
+
+
+def by_platform(arrays: PyTree, cpu: Callable[[], T], plain: Callable[[], T]) -> T:
+    """Runs `cpu` on a single CPU device, and `plain` on accelerators and across devices."""
+    choice = os.environ.get("WCGIBBS_KERNELS", "auto")
+    if choice not in ("auto", "plain"):
+        raise ValueError(f"WCGIBBS_KERNELS must be 'auto' or 'plain'; got {choice!r}")
+    if choice == "plain" or is_distributed(arrays):
+        return plain()
+    return lax.platform_dependent(cpu=cpu, default=plain)
+
+
+def with_auto_axes(function: Callable[..., T], *args: Any) -> T:
+    """Calls `function`, whose result is replicated, letting the compiler shard its insides.
+
+    Gathers and scatters raise on the Explicit axes of a mesh.
+    """
+    mesh = next((mesh for mesh in _meshes(args) if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        axes = mesh.explicit_axes
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=PartitionSpec())(*args)
+
+
+def total(values: jax.Array, axis_name: AxisName) -> jax.Array:
+    """The sum of all entries, across `axis_name` too."""
+    local = values.sum()
+    return local if axis_name is None else lax.psum(local, axis_name)
+
+
+def largest(values: jax.Array, axis_name: AxisName) -> jax.Array:
+    """The largest entry, across `axis_name` too. It has no derivative, as `pmax` has none."""
+    local = lax.stop_gradient(values).max()
+    return local if axis_name is None else lax.pmax(local, axis_name)

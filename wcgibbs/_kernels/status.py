@@ -1,0 +1,75 @@
+"""How a solve ended, and the host-side check that turns a failure into an exception."""
+
+import enum
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Status(enum.IntEnum):
+    """How a computation ended. The first three are answers; the others are failures.
+
+    Results hold it as an integer array, so that each `vmap` lane has its own.
+    """
+
+    CONVERGED = 0
+    """The KL constraint is active and beta is its root."""
+    REFERENCE = 1
+    """The ball holds only the normalised reference: the risk is the mean and beta is inf."""
+    SATURATED = 2
+    """The ball reaches the atoms of largest loss: the risk is the maximum and beta is 0."""
+    INFEASIBLE = 3
+    """The ball holds no probability measure."""
+    NONFINITE = 4
+    """An input is NaN, or an atom with mass has an infinite loss."""
+    MAX_STEPS = 5
+    """The solver gave up; the result is the best that it found."""
+    NOT_DOMINATED = 6
+    """In a decomposition, a measure has mass where the reference has none."""
+
+
+_ADVICE = {
+    Status.INFEASIBLE: "the ball is empty: give the reference some mass, and use a gamma of at "
+    "least -log(mass)",
+    Status.NONFINITE: "an input is NaN, a weight is negative or a loss is infinite: mend those "
+    "entries or give them no mass",
+    Status.MAX_STEPS: "the solver gave up: use float64, or losses that span fewer orders of "
+    "magnitude",
+    Status.NOT_DOMINATED: "a measure has mass where the reference has none: use the default "
+    "reference, the even mixture",
+}
+_LANES_SHOWN = 10
+
+
+def first_status(*cases: tuple[jax.Array, Status | jax.Array]) -> jax.Array:
+    """The status of the first case whose condition holds, or `CONVERGED`."""
+    status = jnp.int32(Status.CONVERGED)
+    for condition, value in reversed(cases):
+        status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
+    return status
+
+
+def nan_unless(valid: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, or NaN. A product, as `jnp.where` would leave a plausible gradient of zero."""
+    return value * jnp.where(valid, 1, jnp.nan).astype(value.dtype)
+
+
+def raise_on_failure(status: jax.Array, advice: Mapping[Status, str] | None = None) -> None:
+    """Raises `RuntimeError` naming every failed lane and what to change."""
+    if isinstance(status, jax.core.Tracer):
+        raise TypeError("check() runs on the host: call it outside jit, vmap and grad")
+    codes = np.asarray(status)
+    problems = []
+    for failure, remedy in {**_ADVICE, **(advice or {})}.items():
+        lanes = np.argwhere(codes == failure)
+        if not len(lanes):
+            continue
+        shown = [str(tuple(i) if len(i) != 1 else i[0]) for i in lanes[:_LANES_SHOWN].tolist()]
+        if len(lanes) > _LANES_SHOWN:
+            shown.append(f"and {len(lanes) - _LANES_SHOWN} more")
+        place = f" in lane{'s' * (len(lanes) > 1)} {', '.join(shown)}" if codes.ndim else ""
+        problems.append(f"{failure.name}{place}: {remedy}")
+    if problems:
+        raise RuntimeError("\n".join(problems))

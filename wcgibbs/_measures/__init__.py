@@ -1,0 +1,1 @@
+"""Measures, their supports, and the divergences between them."""

@@ -1,0 +1,244 @@
+"""The `Measure`: support points and log-weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from wcgibbs._kernels import logspace
+from wcgibbs._kernels.atoms import Atoms
+from wcgibbs._kernels.inputs import (
+    ArrayLike,
+    as_array,
+    as_count,
+    as_floats,
+    is_concrete,
+    log_of_weights,
+    require_shape,
+)
+from wcgibbs._kernels.pytree import PyTree, assemble, pytree_dataclass
+from wcgibbs._kernels.rows import first_occurrence
+from wcgibbs._kernels.segments import segment_log_sum_exp
+from wcgibbs._measures import quadrature
+from wcgibbs._measures.points import as_points, num_rows, without_massless
+
+Loss = Callable[[PyTree], Any] | ArrayLike
+"""A function of one support point, or the `(n,)` array of its values."""
+
+
+@pytree_dataclass
+class Measure:
+    """A finite measure on `n` atoms. It is a pytree, and need not have mass 1.
+
+    Args:
+        points: Any pytree whose leaves share a leading axis `n`.
+        log_weights: Shape `(n,)`, float32 or float64. An atom at `-inf` has no mass: it changes
+            no value and gets a zero gradient, whatever its point or loss.
+
+    >>> coin = Measure.empirical([0.0, 1.0], weights=[3, 1])
+    >>> print(f"{coin.expect(lambda z: 8 * z):.3f}")
+    2.000
+    """
+
+    points: PyTree
+    log_weights: Array
+
+    def __init__(self, points: PyTree, log_weights: ArrayLike) -> None:
+        points = as_points(points)
+        log_weights = as_log_weights(log_weights)
+        require_shape(log_weights, (num_rows(points),), "log_weights", "one entry a point")
+        vars(self).update(points=points, log_weights=log_weights)
+
+    @classmethod
+    def empirical(cls, points: PyTree, weights: ArrayLike | None = None) -> "Measure":
+        """Mass 1, one atom a row, in proportion to `weights` if they are given."""
+        points = as_points(points)
+        size = num_rows(points)
+        if weights is None:
+            return cls(points, jnp.full(size, -math.log(size), float))
+        log_weights = log_of_weights(weights, "weights")
+        require_shape(log_weights, (size,), "weights", "one entry a point")
+        return cls(points, _normalize(log_weights))
+
+    @classmethod
+    def counting(cls, points: PyTree) -> "Measure":
+        """Mass 1 on every row."""
+        points = as_points(points)
+        return cls(points, jnp.zeros(num_rows(points)))
+
+    @classmethod
+    def lebesgue(cls, low: ArrayLike, high: ArrayLike, num: int) -> "Measure":
+        """Lebesgue measure on `[low, high]`, by Gauss-Legendre quadrature with `num` nodes.
+
+        Vectors of length `d` give a product grid, with points of shape `(num**d, d)`.
+        """
+        return cls(*quadrature.lebesgue(low, high, num))
+
+    @classmethod
+    def gaussian(cls, mean: ArrayLike, std: ArrayLike, num: int) -> "Measure":
+        """A normal law, by Gauss-Hermite quadrature with `num` nodes.
+
+        Vectors of length `d` give independent coordinates on a grid of shape `(num**d, d)`.
+        """
+        return cls(*quadrature.gaussian(mean, std, num))
+
+    @property
+    def size(self) -> int:
+        """The number of atoms, with mass or not."""
+        return self.log_weights.shape[-1]
+
+    @property
+    def weights(self) -> Array:
+        """The mass of each atom."""
+        return jnp.exp(self.log_weights)
+
+    @property
+    def log_mass(self) -> Array:
+        """The log of the total mass; exactly 0 if the mass is within 64 ulp of 1."""
+        return _log_mass(self.log_weights)
+
+    @property
+    def effective_size(self) -> Array:
+        """`sum(w)**2 / sum(w**2)`: how many equal atoms would be as concentrated."""
+        return _effective_size(self.log_weights)
+
+    def normalize(self) -> "Measure":
+        """The same measure scaled to mass 1. One with no mass stays so."""
+        return reweighted(self, _normalize(self.log_weights))
+
+    def merge(self) -> "Measure":
+        """Moves the mass of equal points onto the first of them. The shapes stay as they are."""
+        return reweighted(self, _merge(as_measure(self, "the measure").points, self.log_weights))
+
+    def reweight(self, log_density: Loss) -> "Measure":
+        """Multiplies by `exp(log_density)`, a function of a point or an array. Not normalised."""
+        tilted = self.log_weights + evaluate(self, log_density, "log_density")
+        return reweighted(self, jnp.where(self.log_weights == -jnp.inf, -jnp.inf, tilted))
+
+    def pushforward(self, fn: Callable[[PyTree], PyTree]) -> "Measure":
+        """The law of `fn(point)`. Equal images are not merged."""
+        return Measure(jax.vmap(fn)(live_points(self)), self.log_weights)
+
+    def expect(self, loss: Loss) -> Array:
+        """The integral of `loss`, not divided by the mass. A function may return an array."""
+        if not callable(loss):
+            return _integrate(self.log_weights, evaluate(self, loss))
+        return _integrate(self.log_weights, as_floats(jax.vmap(loss)(live_points(self)), "loss"))
+
+    def sample(self, key: Array, num: int) -> PyTree:
+        """`num` independent points from the normalised measure, stacked on a leading axis."""
+        num = as_count(num, "num", 0)
+        if is_concrete(as_measure(self, "the measure").log_weights):
+            if not np.isfinite(np.max(np.asarray(self.log_weights))):
+                raise ValueError("cannot sample: the measure's mass is zero or not finite")
+        rows = _draw(key, self.log_weights, num)
+        return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="fill"), self.points)
+
+
+def as_log_weights(log_weights: ArrayLike) -> Array:
+    array = as_array(log_weights, "log_weights")
+    floating = jnp.issubdtype(array.dtype, jnp.floating)
+    if floating and array.dtype.itemsize < 4:
+        raise ValueError(f"log_weights must be float32 or float64; got {array.dtype}")
+    return jnp.asarray(as_floats(array, "log_weights") if floating else array.astype(float))
+
+
+def as_measure(measure: Any, name: str) -> Measure:
+    """Checks that `measure` is one measure, not some other object or a `vmap`'s stack of them."""
+    if not isinstance(measure, Measure):
+        raise ValueError(
+            f"{name} must be a Measure, such as Measure.empirical(rows); "
+            f"got {type(measure).__name__}"
+        )
+    if measure.log_weights.ndim != 1:
+        raise ValueError(
+            f"{name} is a stack of measures, with log-weights of shape "
+            f"{measure.log_weights.shape}: map over it with jax.vmap"
+        )
+    return measure
+
+
+def as_probability(measure: Any, name: str) -> tuple[Measure, Array]:
+    """The measure and whether its mass is 1. Raises if that is known to be false."""
+    measure = as_measure(measure, name)
+    log_mass = measure.log_mass
+    # Looser than the snap, so that float32 weights still pass after a promotion to float64.
+    valid = abs(log_mass) <= 2 * logspace.rounding_of_mass(jnp.dtype(jnp.float32))
+    if is_concrete(valid) and not valid and not jnp.isnan(log_mass):
+        raise ValueError(
+            f"{name} must be a probability measure (call .normalize()); "
+            f"got mass {float(jnp.exp(log_mass)):.7g}"
+        )
+    return measure, valid
+
+
+def reweighted(measure: Measure, log_weights: Array) -> Measure:
+    return assemble(Measure, points=measure.points, log_weights=log_weights)
+
+
+def live_points(measure: Measure) -> PyTree:
+    """The points, safe to pass to a user's function."""
+    log_weights = as_measure(measure, "the measure").log_weights
+    if is_concrete(log_weights) and log_weights.is_fully_addressable:
+        if np.asarray(log_weights).min() > -np.inf:
+            return measure.points
+    return without_massless(measure.points, log_weights)
+
+
+def evaluate(measure: Measure, loss: Loss, name: str = "loss") -> Array:
+    """The `(n,)` values of `loss` on the atoms."""
+    size = as_measure(measure, "the measure").size
+    values = as_floats(jax.vmap(loss)(live_points(measure)) if callable(loss) else loss, name)
+    why = "one scalar a point" if callable(loss) else "one entry an atom"
+    require_shape(values, (size,), f"the values of {name}" if callable(loss) else name, why)
+    return values
+
+
+def as_atoms(measure: Measure, loss: Loss, name: str = "loss") -> Atoms:
+    """The kernels' view of a measure and a loss, in the wider of their dtypes."""
+    losses = evaluate(measure, loss, name)
+    dtype = jnp.promote_types(losses.dtype, measure.log_weights.dtype)
+    return Atoms(jnp.asarray(losses, dtype), measure.log_weights.astype(dtype))
+
+
+def rounding_of(*measures: Measure) -> float:
+    """How near 1 a mass counts as 1, by the dtype that the log-weights came in."""
+    return max(logspace.rounding_of_mass(measure.log_weights.dtype) for measure in measures)
+
+
+_normalize = jax.jit(logspace.log_normalize)
+
+
+@jax.jit
+def _log_mass(log_weights: Array) -> Array:
+    rounding = logspace.rounding_of_mass(log_weights.dtype)
+    return logspace.snap(logspace.log_sum_exp(log_weights), rounding)
+
+
+@jax.jit
+def _effective_size(log_weights: Array) -> Array:
+    squares = jnp.exp(2 * logspace.log_normalize(log_weights)).sum(-1)
+    return jnp.where(squares == 0, 0, 1 / jnp.where(squares == 0, 1, squares))
+
+
+@jax.jit
+def _merge(points: PyTree, log_weights: Array) -> Array:
+    first = first_occurrence(jax.tree.leaves(points))
+    return segment_log_sum_exp(log_weights, first, len(log_weights))
+
+
+@jax.jit
+def _integrate(log_weights: Array, values: Array) -> Array:
+    values = jnp.moveaxis(values, 0, -1)
+    return logspace.integrate(jnp.expand_dims(log_weights, range(values.ndim - 1)), values)
+
+
+@jax.jit(static_argnums=2)
+def _draw(key: Array, log_weights: Array, num: int) -> Array:
+    """Row numbers; past the last row if there is nothing to draw from."""
+    cumulative = logspace.distribution_function(log_weights)
+    return jnp.where(cumulative[-1] > 0, logspace.draw(key, cumulative, (num,)), len(log_weights))

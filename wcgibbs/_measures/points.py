@@ -1,0 +1,68 @@
+"""Supports: pytrees whose leaves share a leading axis."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from wcgibbs._kernels.inputs import as_array, on_host
+from wcgibbs._kernels.placement import is_distributed, with_auto_axes
+from wcgibbs._kernels.pytree import PyTree, take
+
+
+def _is_table(node: Any) -> bool:
+    """Whether `node` spells an array. A tuple of lists does not: it is a tuple of columns."""
+    if not isinstance(node, list | tuple):
+        return False
+    if isinstance(node, list) and node and all(isinstance(row, list | tuple) for row in node):
+        return all(isinstance(x, numbers.Number | np.generic) for x in jax.tree.leaves(node))
+    return all(isinstance(x, numbers.Number | np.generic | str) for x in node)
+
+
+def _as_leaf(leaf: Any, name: str) -> Array:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = as_array(leaf, name)
+    if on_host(array) and array.dtype.kind in "iu":
+        narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        if narrow.dtype != array.dtype and (narrow != array).any():
+            raise ValueError(f"{name} holds integers too large for {narrow.dtype}: enable x64")
+    return jnp.asarray(array)
+
+
+def as_points(points: PyTree, name: str = "points") -> PyTree:
+    """`points` with JAX arrays for leaves, checked to hold the same number of rows."""
+    points = jax.tree.map(lambda leaf: _as_leaf(leaf, name), points, is_leaf=_is_table)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(points)]
+    if not shapes or () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(f"the leaves of {name} must share a leading axis; got shapes {shapes}")
+    if shapes[0][0] == 0:
+        raise ValueError(f"{name} must hold at least one row; got shapes {shapes}")
+    return points
+
+
+def num_rows(points: PyTree) -> int:
+    return jax.tree.leaves(points)[0].shape[0]
+
+
+@jax.jit
+def without_massless(points: PyTree, log_weights: Array) -> PyTree:
+    """Puts a live point in each massless one's place, where a NaN would poison gradients."""
+    live = log_weights != -jnp.inf
+
+    def first_live(points: PyTree, live: Array) -> PyTree:
+        if not is_distributed((points, live)):
+            return take(points, jnp.argmax(live))
+        index = jnp.arange(len(live))
+        chosen = index == jnp.where(live, index, len(live) - 1).min()
+        return jax.tree.map(lambda x: jnp.where(_along(chosen, x), x, 0).sum(0, x.dtype), points)
+
+    spare = with_auto_axes(first_live, jax.lax.stop_gradient(points), live)
+    return jax.tree.map(lambda x, row: jnp.where(_along(live, x), x, row[None]), points, spare)
+
+
+def _along(flags: Array, leaf: Array) -> Array:
+    return jnp.expand_dims(flags, tuple(range(1, leaf.ndim)))

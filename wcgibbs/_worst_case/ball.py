@@ -1,0 +1,148 @@
+"""The worst case over a KL ball around a measure."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from wcgibbs._kernels.atoms import Atoms
+from wcgibbs._kernels.breaking import least_radius
+from wcgibbs._kernels.inputs import (
+    ArrayLike,
+    HostOrDevice,
+    as_floats,
+    as_scalar,
+    is_concrete,
+    on_host,
+)
+from wcgibbs._kernels.logspace import log_normalize, snap
+from wcgibbs._kernels.pytree import pytree_dataclass
+from wcgibbs._kernels.solve import beta_of, log_density, solve
+from wcgibbs._kernels.status import nan_unless, raise_on_failure
+from wcgibbs._measures.measure import Loss, Measure, as_atoms, as_measure, reweighted, rounding_of
+
+
+@pytree_dataclass
+class WorstCase:
+    """The result of `worst_case`.
+
+    Attributes:
+        measure: The worst-case probability measure, on the reference's points.
+        risk: The expected loss under it.
+        beta: Its temperature, which is also the derivative of `risk` in gamma.
+        kl: Its KL from the reference: gamma, or less if the ball is saturated.
+        status: A `Status`, as an integer array.
+        steps: How many steps the root solver took.
+    """
+
+    measure: Measure
+    risk: Array
+    beta: Array
+    kl: Array
+    status: Array
+    steps: Array
+
+    def check(self) -> "WorstCase":
+        """Raises `RuntimeError` if any lane failed, and otherwise returns the result."""
+        raise_on_failure(self.status)
+        return self
+
+
+@pytree_dataclass
+class RiskCurve:
+    """The result of `risk_curve`: `gamma`, `risk`, `beta` and `status`, one entry a radius."""
+
+    gamma: Array
+    risk: Array
+    beta: Array
+    status: Array
+
+    def check(self) -> "RiskCurve":
+        """Raises `RuntimeError` if any radius failed, and otherwise returns the result."""
+        raise_on_failure(self.status)
+        return self
+
+
+def worst_case(reference: Measure, loss: Loss, gamma: ArrayLike) -> WorstCase:
+    """The probability measure of largest expected loss within KL `gamma` of `reference`.
+
+    Args:
+        reference: A measure of any finite mass `M`. The ball is empty below `gamma = -log M`.
+        loss: A function of one point, or the `(n,)` array of its values.
+        gamma: The radius, a scalar.
+
+    >>> worst = worst_case(Measure.empirical([0.0, 1.0, 3.0]), lambda z: z, 0.2).check()
+    >>> print(f"{worst.risk:.4f} {worst.beta:.4f}", worst.measure.weights.round(3))
+    2.1314 1.9593 [0.137 0.229 0.634]
+    """
+    atoms = as_atoms(as_measure(reference, "reference"), loss)
+    gamma = as_scalar(gamma, "gamma")
+    refuse_negative(gamma, "gamma", reference)
+    log_weights, *scalars = worst_case_arrays(atoms, gamma, rounding_of(reference))
+    return WorstCase(reweighted(reference, log_weights), *scalars)
+
+
+@jax.jit(static_argnums=2)
+def worst_case_arrays(atoms: Atoms, gamma: Array, rounding: float | None) -> tuple[Array, ...]:
+    """The fields of a `WorstCase`, with log-weights for the measure."""
+    solution = solve(atoms, gamma.astype(atoms.losses.dtype), rounding)
+    log_weights = log_normalize(atoms.log_masses() + log_density(atoms, solution))
+    kl = solution.tilt.kl - (0 if rounding is None else snap(solution.log_mass, rounding))
+    log_weights = nan_unless(~jnp.isnan(solution.tilt.t), log_weights)
+    return log_weights, solution.risk, beta_of(solution), kl, solution.status, solution.steps
+
+
+def risk_curve(reference: Measure, loss: Loss, gammas: ArrayLike) -> RiskCurve:
+    """The worst-case risk at each of `gammas`, for little more than the cost of one.
+
+    The radii share their passes over the data. Neither the result nor its gradient holds an array
+    of radii by atoms.
+
+    >>> print(risk_curve(Measure.empirical([0.0, 1.0, 3.0]), lambda z: z, [0, 0.2, 5]).risk.round(3))
+    [1.333 2.131 3.   ]
+    """
+    atoms = as_atoms(as_measure(reference, "reference"), loss)
+    gammas = as_radii(gammas)
+    refuse_negative(gammas, "gammas", reference)
+    return curve_of(atoms, gammas, rounding_of(reference))
+
+
+def as_radii(gammas: ArrayLike) -> HostOrDevice:
+    gammas = as_floats(gammas, "gammas")
+    if gammas.ndim != 1 or not gammas.size:
+        raise ValueError(f"gammas must be a vector of radii; got shape {gammas.shape}")
+    return gammas
+
+
+@jax.jit(static_argnums=2)
+def curve_of(atoms: Atoms, gammas: Array, rounding: float | None) -> RiskCurve:
+    gammas = gammas.astype(atoms.losses.dtype)
+    solution = solve(atoms, gammas, rounding)
+    return RiskCurve(gammas, solution.risk, beta_of(solution), solution.status)
+
+
+def breaking_gamma(reference: Measure, loss: Loss, risk: ArrayLike) -> Array:
+    """The least gamma at which the worst-case risk reaches `risk`.
+
+    It is `-log M` (0 for a probability measure) up to the mean, and inf past the largest loss.
+
+    >>> print(f"{breaking_gamma(Measure.empirical([0.0, 1.0, 3.0]), lambda z: z, 2.1313622):.4f}")
+    0.2000
+    """
+    atoms = as_atoms(as_measure(reference, "reference"), loss)
+    return _breaking_gamma(atoms, as_scalar(risk, "risk"), rounding_of(reference))
+
+
+@jax.jit(static_argnums=2)
+def _breaking_gamma(atoms: Atoms, risk: Array, rounding: float) -> Array:
+    return least_radius(atoms, risk.astype(atoms.losses.dtype), rounding)
+
+
+def refuse_negative(gamma: HostOrDevice, name: str, reference: Measure) -> None:
+    """Raises for a negative radius around what is known to be a probability measure."""
+    if on_host(gamma) and (gamma < 0).any() and is_concrete(reference.log_weights):
+        with jax.ensure_compile_time_eval():
+            if reference.log_mass == 0:
+                raise ValueError(
+                    f"{name} must not be negative around a probability measure; got {np.min(gamma)}"
+                )
