@@ -1,5 +1,20 @@
 """Worst-case measures, Gibbs posteriors and generalization bounds, differentiable in JAX."""
 
+from wcgibbs import bounds, plot, train
+from wcgibbs._audit.audit import audit
+from wcgibbs._audit.result import Audit
+from wcgibbs._generalization.attribution import GapAttribution, attribute_gap
+from wcgibbs._generalization.decomposition import (
+    ExpectedGap,
+    GapDecomposition,
+    decompose_gap,
+    expected_gap,
+)
+from wcgibbs._generalization.joint import Joint
+from wcgibbs._gibbs.gap import GibbsGap, gibbs_gap
+from wcgibbs._gibbs.posterior import gibbs_posterior
+from wcgibbs._gibbs.saddle import SaddlePoint, saddle_point
+from wcgibbs._gibbs.smc import GibbsSample, gibbs_smc
 from wcgibbs._kernels.status import Status
 from wcgibbs._measures.algebra import align, mixture, product, type_of
 from wcgibbs._measures.divergences import entropy, jeffreys, jensen_shannon, kl, total_variation
@@ -9,3 +24,49 @@ from wcgibbs._worst_case.ball import RiskCurve, WorstCase, breaking_gamma, risk_
 from wcgibbs._worst_case.radii import gamma_for_confidence, gamma_for_share
 from wcgibbs._worst_case.risks import group_worst_case_risk, tilted_risk, worst_case_risk
 from wcgibbs._worst_case.tilting import log_partition, tilt
+
+__all__ = [
+    "Audit",
+    "ExpectedGap",
+    "GapAttribution",
+    "GapDecomposition",
+    "GibbsGap",
+    "GibbsSample",
+    "Joint",
+    "Measure",
+    "RiskCurve",
+    "SaddlePoint",
+    "Status",
+    "WorstCase",
+    "align",
+    "attribute_gap",
+    "audit",
+    "bounds",
+    "breaking_gamma",
+    "decompose_gap",
+    "entropy",
+    "expected_gap",
+    "gamma_for_confidence",
+    "gamma_for_share",
+    "gibbs_gap",
+    "gibbs_posterior",
+    "gibbs_smc",
+    "group_worst_case_risk",
+    "jeffreys",
+    "jensen_shannon",
+    "kl",
+    "log_partition",
+    "mixture",
+    "plot",
+    "product",
+    "risk_curve",
+    "saddle_point",
+    "tilt",
+    "tilted_risk",
+    "total_variation",
+    "train",
+    "type_of",
+    "wasserstein",
+    "worst_case",
+    "worst_case_risk",
+]

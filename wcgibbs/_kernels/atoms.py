@@ -103,7 +103,9 @@ def summarize(atoms: Atoms) -> Summary:
 
     extra = [MAX] if weighted else [] if atoms.mask is None else [SUM]
     # A NaN shows in the sum; not every back end lets one through a maximum.
-    top, depth, shrunk, *more = fold(extremes, atoms, [MAX, MAX, SUM, *extra], atoms.axis_name, rows)
+    top, depth, shrunk, *more = fold(
+        extremes, atoms, [MAX, MAX, SUM, *extra], atoms.axis_name, rows
+    )
     dtype = top.dtype
     inverse_scale = power_of_two(-exponent_of(jnp.maximum(abs(top), abs(depth))), dtype)
 

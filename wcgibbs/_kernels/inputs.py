@@ -15,6 +15,8 @@ import numpy as np
 
 from wcgibbs._kernels.logspace import safe_log
 
+_ROWS_SHOWN = 20
+
 Array = jax.Array
 ArrayLike = Any
 """A JAX or NumPy array, a number, a list or a pandas column."""
@@ -117,7 +119,9 @@ def require_shape(array: HostOrDevice, shape: tuple[int, ...], name: str, why: s
         raise ValueError(f"{name} must have shape {shape}, {why}; got shape {array.shape}")
 
 
-def log_of_weights(weights: ArrayLike, name: str, dtype: Any = None, allow_empty: bool = False) -> HostOrDevice:
+def log_of_weights(
+    weights: ArrayLike, name: str, dtype: Any = None, allow_empty: bool = False
+) -> HostOrDevice:
     """Log-weights up to a constant. A zero weight gives -inf with a zero gradient."""
     array = as_array(weights, name)
     if dtype is None:
@@ -143,3 +147,27 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise ImportError(
             f"this needs {module.partition('.')[0]}: pip install 'wcgibbs[{extra}]'"
         ) from error
+
+
+def as_finite_rows(values: ArrayLike, name: str) -> np.ndarray:
+    """A float64 vector on the host, refused with the row numbers of any NaN or inf."""
+    array = as_array(values, name)
+    if not is_concrete(array):
+        raise ValueError(f"{name} is traced, but this runs on the host: call it outside jit")
+    if array.ndim != 1 or not array.size:
+        raise ValueError(f"{name} must be a vector with one entry a row; got shape {array.shape}")
+    array = np.asarray(array, np.float64)
+    rows = np.flatnonzero(~(abs(array) <= jnp.finfo(jnp.result_type(float)).max))
+    if rows.size:
+        shown = ", ".join(f"{row} ({array[row]})" for row in rows[:_ROWS_SHOWN])
+        more = f" and {rows.size - _ROWS_SHOWN} more" if rows.size > _ROWS_SHOWN else ""
+        raise ValueError(
+            f"{name} must be finite in {jnp.result_type(float)}, but not so at "
+            f"row{'s' * (rows.size > 1)} {shown}{more}. Nothing is clipped: mend or drop these rows"
+        )
+    return array
+
+
+def host_generator(key: Array | None) -> np.random.Generator:
+    """A NumPy generator seeded by a JAX key, or with a fixed seed."""
+    return np.random.default_rng(0 if key is None else np.asarray(jax.random.key_data(key)))

@@ -38,6 +38,10 @@ def log_sum_exp(log_weights: Array, axis: int = -1) -> Array:
     return (peak + rest).squeeze(axis)
 
 
+def log_add(a: Array, b: Array) -> Array:
+    return log_sum_exp(jnp.stack([a, b]), 0)
+
+
 def log_normalize(log_weights: Array) -> Array:
     """Scales the last axis to mass 1. No mass at all stays no mass."""
     peak, rest = _peak_and_rest(log_weights, -1)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._kernels.atoms import Atoms, Summary
-from wcgibbs._kernels.logspace import snap
 from wcgibbs._kernels.guess import guess_for_radius
+from wcgibbs._kernels.logspace import snap
 from wcgibbs._kernels.pytree import select
 from wcgibbs._kernels.root import Root, Tilt, solve_for_radius
 from wcgibbs._kernels.status import Status, first_status

@@ -177,8 +177,10 @@ def _search(
         step = jnp.clip(free, -reach, reach)
         proposal = jnp.minimum(t * jnp.exp(step), ceiling)
         stalling = (abs(step) > 0.75 * search.last_step) & (low > floor)
-        outside = (proposal < low) | (proposal > high) | (abs(step) > 1e-3) & (
-            (proposal < low * 1.0005) | (proposal > high * 0.9995)
+        outside = (
+            (proposal < low)
+            | (proposal > high)
+            | (abs(step) > 1e-3) & ((proposal < low * 1.0005) | (proposal > high * 0.9995))
         )
         bisect = (stalling | outside) & (high < jnp.inf)
         next_t = jnp.where(bisect, jnp.sqrt(low) * jnp.sqrt(high), proposal)

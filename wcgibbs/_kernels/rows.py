@@ -49,7 +49,9 @@ def _hash(words: Sequence[Array]) -> Array:
 def rows_equal(left: Sequence[Array], right: Sequence[Array]) -> Array:
     """Whether two tables, each a list of columns, hold the same rows in the same order."""
     pairs = zip(left, right, strict=True)
-    return jnp.stack([(_words(a) == _words(b)).all() for a, b in lax.stop_gradient(list(pairs))]).all()
+    return jnp.stack(
+        [(_words(a) == _words(b)).all() for a, b in lax.stop_gradient(list(pairs))]
+    ).all()
 
 
 def first_occurrence(columns: Sequence[Array]) -> Array:

@@ -20,14 +20,14 @@ _FEW = 256  # The drift of this many terms is within the rounding of a mass.
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def segment_sum(values: Array, segments: Array, size: int) -> Array:
-    """The sum of the `values` in each of `size` segments."""
+    """The sum of the `values` in each of `size` segments of their leading axis."""
 
     def add(terms: Array) -> Array:
         return jax.ops.segment_sum(terms, segments, size)
 
-    if values.size <= _FEW:
+    if len(values) <= _FEW:
         return add(values)
-    count_bits = (values.size - 1).bit_length()
+    count_bits = (len(values) - 1).bit_length()
     limb_bits = max(1, min(29 - count_bits, 20))
     peak = jax.ops.segment_max(abs(finite_or_zero(values)), segments, size)
     exponent = exponent_of(jnp.maximum(peak, 0))
@@ -36,7 +36,9 @@ def segment_sum(values: Array, segments: Array, size: int) -> Array:
     for limb in range(1, -(-3 * count_bits // (2 * limb_bits)) + 1):
         digits = jnp.round(finite_or_zero(rest) * 2.0**limb_bits)
         rest = rest * 2.0**limb_bits - digits
-        parts.append(add(digits.astype(jnp.int32)).astype(values.dtype) * 2.0 ** (-limb * limb_bits))
+        parts.append(
+            add(digits.astype(jnp.int32)).astype(values.dtype) * 2.0 ** (-limb * limb_bits)
+        )
     parts.append(add(rest) * 2.0 ** (-len(parts) * limb_bits))
     return sum(reversed(parts)) * power_of_two(exponent, values.dtype)
 

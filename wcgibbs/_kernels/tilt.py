@@ -30,7 +30,9 @@ class Slope(NamedTuple):
 def slope_of(beta: Array) -> Slope:
     """`1 / beta`, where a beta of 0, of either sign, tilts toward the largest loss."""
     regular = jnp.isfinite(beta) & (beta != 0)
-    unit = power_of_two(-exponent_of(abs(jnp.where(regular, lax.stop_gradient(beta), 1))), beta.dtype)
+    unit = power_of_two(
+        -exponent_of(abs(jnp.where(regular, lax.stop_gradient(beta), 1))), beta.dtype
+    )
     t = 1 / (jnp.where(jnp.isinf(beta) | (beta == 0), 1, beta) * unit)
     return Slope(jnp.where(beta == 0, jnp.inf, jnp.where(jnp.isinf(beta), 0, t)), unit)
 
@@ -47,7 +49,9 @@ def _exponent(atoms: Atoms, slope: Slope, anchor: Array) -> Array:
     shunned = (slope.sign * atoms.losses == -jnp.inf) & (slope.t != 0)
     bound = float(jnp.finfo(anchor.dtype).max) ** 0.75
     difference = atoms.only_live(jnp.where(shunned, 0, atoms.losses - anchor))
-    scaled = jnp.where(slope.unit == 1, difference, jnp.clip(difference * slope.unit, -bound, bound))
+    scaled = jnp.where(
+        slope.unit == 1, difference, jnp.clip(difference * slope.unit, -bound, bound)
+    )
     excluded = shunned | (frozen & (slope.sign * difference < 0))
     return jnp.where(excluded, -jnp.inf, jnp.where(frozen, 0, slope.t) * scaled)
 
@@ -88,5 +92,7 @@ def cumulant(atoms: Atoms, slope: Slope) -> tuple[Array, Array]:
     on_top = total(tilted * finite_or_zero(losses - anchor), axis_name) / tilted_mass
     anchor = jnp.where(jnp.isinf(slope.t), anchor + on_top, anchor)
     anchor = jnp.where(slope.t == 0, mean + flaw, anchor)
-    unbounded = jnp.isinf(favoured) & (largest(jnp.isnan(losses).astype(mass.dtype), axis_name) == 0)
+    unbounded = jnp.isinf(favoured) & (
+        largest(jnp.isnan(losses).astype(mass.dtype), axis_name) == 0
+    )
     return anchor, jnp.where(unbounded & (mass > 0) & ~jnp.isnan(slope.t), 0, excess)

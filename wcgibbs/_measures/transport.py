@@ -73,7 +73,11 @@ def _linear_program(positions: np.ndarray, surplus: np.ndarray) -> float:
     distances = cdist(positions[surplus > 0], positions[surplus < 0])
     unit = distances.max() or 1.0  # The simplex compares costs to an absolute tolerance.
     cost, log = ot.emd2(
-        supply / supply.sum(), demand / demand.sum(), distances / unit, numItermax=_MAX_PIVOTS, log=True
+        supply / supply.sum(),
+        demand / demand.sum(),
+        distances / unit,
+        numItermax=_MAX_PIVOTS,
+        log=True,
     )
     if log["warning"] is not None:
         raise RuntimeError(f"the transport problem was not solved exactly: {log['warning']}")

@@ -151,7 +151,11 @@ def gather_atoms(
         dtype = float_dtype(losses, None if on_host(weights) else weights)
         losses = losses.astype(dtype)
         log_weights = log_of_weights(weights, "weights", dtype, allow_empty=axis_name is not None)
-        if axis is not None and log_weights.shape == reduced != losses.shape and len(axes) < losses.ndim:
+        if (
+            axis is not None
+            and log_weights.shape == reduced != losses.shape
+            and len(axes) < losses.ndim
+        ):
             spread = [losses.shape[i] if i in axes else 1 for i in range(losses.ndim)]
             log_weights = log_weights.transpose(np.argsort(axes)).reshape(spread)
         _require_broadcast(log_weights, losses.shape, "weights")

@@ -1,0 +1,143 @@
+"""What an audit finds, and how it prints."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from wcgibbs._host.labels import show
+from wcgibbs._host.report import Report, Table
+from wcgibbs._kernels.pytree import pytree_dataclass
+from wcgibbs._kernels.status import Status
+from wcgibbs._worst_case.ball import RiskCurve
+
+_GROUPS_SHOWN = 12
+
+
+@pytree_dataclass
+class AuditCurve(RiskCurve):
+    """A `RiskCurve` with a 95% bootstrap interval, `low` to `high`, and `effective_rows`."""
+
+    low: Array
+    high: Array
+    effective_rows: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """One combination of the `by` columns. `lift` is `worst_share / share`; None is missing."""
+
+    labels: dict[str, Hashable]
+    rows: int
+    mean: float
+    share: float
+    worst_share: float
+    lift: float
+
+    @property
+    def name(self) -> str:
+        return ", ".join(f"{show(column)}={show(label)}" for column, label in self.labels.items())
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A row's position in the losses, its loss, and its share of the worst case's mass."""
+
+    row: int
+    loss: float
+    worst_share: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Audit(Report):
+    """The result of `audit`. It prints as a report, in a terminal or a notebook.
+
+    Attributes:
+        rows: How many rows have weight.
+        mean: The mean loss.
+        limit: The risk that must not be passed, or None.
+        breaking_gamma: The least gamma at which the worst-case risk reaches `limit`, or None.
+        curve: `gamma`, `risk`, `beta`, `status`, `low`, `high` and `effective_rows`, by radius.
+        group_curve: A `RiskCurve` for when only the mix of groups may shift; None without `by`.
+        gamma: The radius of the next three fields: `breaking_gamma` if that is positive and finite,
+            or else the one in `curve` nearest to 0.1.
+        groups: The crossed groups, most up-weighted first, with `labels`, `rows`, `mean`, `share`,
+            `worst_share` and `lift`.
+        heaviest_rows: The rows with most mass, with `row`, `loss` and `worst_share`.
+        weights: Every row's share of the worst case's mass.
+        warnings: In words, where the figures mislead.
+    """
+
+    rows: int
+    mean: float
+    limit: float | None
+    breaking_gamma: float | None
+    curve: AuditCurve
+    group_curve: RiskCurve | None
+    gamma: float
+    groups: list[Group]
+    heaviest_rows: list[Row]
+    weights: np.ndarray
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field but `weights`, in built-in types that `json.dumps` takes."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, RiskCurve):
+                columns = {name: np.asarray(x).tolist() for name, x in vars(value).items()}
+                return {**columns, "status": [Status(code).name for code in columns["status"]]}
+            if isinstance(value, list):
+                return [x if isinstance(x, str) else dataclasses.asdict(x) for x in value]
+            return value
+
+        return {name: plain(value) for name, value in vars(self).items() if name != "weights"}
+
+    def _blocks(self) -> list[str | Table]:
+        blocks = [self._headline(), self._curve_table()]
+        if self.groups:
+            blocks += [f"Who is up-weighted at gamma = {self.gamma:.4g}:", self._group_table()]
+        rows = [[str(r.row), f"{r.loss:.4g}", f"{r.worst_share:.3%}"] for r in self.heaviest_rows]
+        blocks += [f"Heaviest rows at gamma = {self.gamma:.4g}:"]
+        blocks += [Table(["row", "loss", "mass"], rows, ">>>")]
+        return blocks + [f"Warning: {warning}" for warning in self.warnings]
+
+    def _headline(self) -> str:
+        mean = f"The mean loss over {self.rows:,} rows is {self.mean:.4g}."
+        if self.breaking_gamma is None:
+            return mean
+        if math.isinf(self.breaking_gamma):
+            return f"No gamma takes the risk to the limit of {self.limit:g}: no loss is that large. {mean}"
+        if self.breaking_gamma == 0:
+            return (
+                f"The risk is already at or past the limit of {self.limit:g}, at gamma = 0. {mean}"
+            )
+        return f"The risk passes the limit of {self.limit:g} at gamma = {self.breaking_gamma:.4g}. {mean}"
+
+    def _curve_table(self) -> Table:
+        curve = self.curve
+        columns = {
+            "gamma": [f"{x:.4g}" for x in curve.gamma],
+            "worst risk": [f"{x:.4g}" for x in curve.risk],
+            "95% interval": [
+                f"{a:.4g} to {b:.4g}" for a, b in zip(curve.low, curve.high, strict=True)
+            ],
+            "effective rows": [f"{x:,.0f}" for x in curve.effective_rows],
+        }
+        if self.group_curve is not None:
+            columns["if only groups shift"] = [f"{x:.4g}" for x in self.group_curve.risk]
+        return Table(list(columns), list(zip(*columns.values(), strict=True)), ">" * len(columns))
+
+    def _group_table(self) -> Table:
+        names = [show(name) for name in self.groups[0].labels]
+        rows = [
+            [*map(show, g.labels.values()), f"{g.rows:,}", f"{g.mean:.4g}", f"{g.share:.2%}", f"{g.worst_share:.2%}", f"{g.lift:.2f}x"]
+            for g in self.groups[:_GROUPS_SHOWN]
+        ]
+        if len(self.groups) > _GROUPS_SHOWN:
+            rows.append([f"({len(self.groups) - _GROUPS_SHOWN:,} more)"] + [""] * (len(names) + 4))
+        header = [*names, "rows", "mean loss", "share", "worst share", "lift"]
+        return Table(header, rows, "<" * len(names) + ">" * 5)

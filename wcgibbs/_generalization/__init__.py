@@ -1,0 +1,1 @@
+"""Generalization gaps: their decompositions, and the laws that an algorithm induces."""

@@ -1,0 +1,188 @@
+"""Laws of datasets, visited a block at a time: by type, in full, by sampling or from a list.
+
+No block outlives its step, forward or in reverse, so memory does not grow with their number.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from wcgibbs._kernels.divergence import kl_density
+from wcgibbs._kernels.inputs import as_count
+from wcgibbs._kernels.logspace import distribution_function, draw, log_normalize
+from wcgibbs._kernels.pytree import PyTree
+
+MAX_DATASETS = 20_000_000
+_BLOCK_WORK = 2**18
+
+
+class Block(NamedTuple):
+    """Datasets in two forms; the compiler drops the one that is not read."""
+
+    rows: Array  # (datasets, n): the index of each sample's symbol.
+    counts: Array  # (datasets, k)
+    log_weights: Array
+
+
+class Datasets(NamedTuple):
+    """`size` weighted datasets. `visit` builds those at the given positions."""
+
+    size: int
+    visit: Callable[[Array], Block]
+    sampled: bool = False
+
+    def reduce(
+        self,
+        summarize: Callable[[Block], PyTree],
+        work: int,
+        combine: Callable[[PyTree, PyTree], PyTree] | None = None,
+        identity: float = 0.0,
+    ) -> PyTree:
+        """Combines, by default adds, the summaries of all blocks, at `work` numbers a dataset."""
+        num_blocks = -(-self.size // max(1, _BLOCK_WORK // work))
+        # Two levels of loops keep both the rounding and the saved carries to a square root.
+        inner = math.isqrt(num_blocks)
+        outer = -(-num_blocks // inner)
+        width = -(-self.size // (inner * outer))
+
+        @jax.jit
+        def one_block(index: Array) -> PyTree:
+            position = index * width + jnp.arange(width, dtype=jnp.int32)
+            block = self.visit(jnp.minimum(position, self.size - 1))
+            log_weights = jnp.where(position < self.size, block.log_weights, -jnp.inf)
+            return summarize(block._replace(log_weights=log_weights))
+
+        if num_blocks == 1:
+            return one_block(jnp.int32(0))
+        shapes = jax.eval_shape(one_block, jnp.int32(0))
+        start = jax.tree.map(lambda x: jnp.full(x.shape, identity, x.dtype), shapes)
+        merge = combine or (lambda a, b: jax.tree.map(jnp.add, a, b))
+
+        def over(part: Callable[[Array], PyTree], indices: Array) -> PyTree:
+            step = jax.checkpoint(part, prevent_cse=False)
+            return lax.scan(lambda so_far, i: (merge(so_far, step(i)), None), start, indices)[0]
+
+        indices = jnp.arange(outer * inner, dtype=jnp.int32).reshape(outer, inner)
+        return over(lambda row: over(one_block, row), indices)
+
+
+def check_size(
+    num_symbols: int, n: int, symmetric: bool, key: Array | None, num_datasets: Any
+) -> int | None:
+    """`num_datasets` if sampling was asked for; otherwise refuses an enumeration that is too long."""
+    if (key is None) != (num_datasets is None):
+        raise ValueError("key and num_datasets go together: give both to sample, or neither")
+    if num_datasets is not None:
+        return as_count(num_datasets, "num_datasets", 2)
+    if symmetric:
+        log_size = math.lgamma(n + num_symbols) - math.lgamma(n + 1) - math.lgamma(num_symbols)
+    else:
+        log_size = n * math.log(num_symbols)
+    if log_size > math.log(MAX_DATASETS + 0.5):
+        kind, hint = (
+            ("types", "") if symmetric else ("datasets", ", or symmetric=True if it applies")
+        )
+        raise ValueError(
+            f"n = {n} samples of {num_symbols} symbols make about 10^{log_size / math.log(10):.1f} "
+            f"{kind}, past the limit of {MAX_DATASETS:,}: pass key and num_datasets to sample{hint}"
+        )
+    return None
+
+
+def datasets_of(
+    log_source: Array, n: int, symmetric: bool, key: Array | None, num_datasets: int | None
+) -> Datasets:
+    """`n` independent samples from one `(k,)` law, or from each of `(n, k)` laws."""
+    log_source = log_normalize(log_source)
+    if key is not None and num_datasets is not None:
+        return _sampled(log_source, n, key, num_datasets)
+    return _types(log_source, n) if symmetric else _ordered(log_source, n)
+
+
+def listed(rows: Array, log_weights: Array, num_symbols: int) -> Datasets:
+    return Datasets(
+        len(rows), lambda i: Block(rows[i], _count(rows[i], num_symbols), log_weights[i])
+    )
+
+
+def _count(rows: Array, num_symbols: int) -> Array:
+    return jax.vmap(lambda row: jnp.bincount(row, length=num_symbols))(rows)
+
+
+def _log_likelihood(log_source: Array, rows: Array) -> Array:
+    if log_source.ndim == 1:
+        return log_source[rows].sum(1)
+    return log_source[jnp.arange(rows.shape[1])[None, :], rows].sum(1)
+
+
+def _ordered(log_source: Array, n: int) -> Datasets:
+    num_symbols = log_source.shape[-1]
+    places = np.array([[num_symbols**i for i in reversed(range(n))]], np.int32)
+
+    def visit(position: Array) -> Block:
+        rows = position[:, None] // places % num_symbols
+        return Block(rows, _count(rows, num_symbols), _log_likelihood(log_source, rows))
+
+    return Datasets(num_symbols**n, visit)
+
+
+def _sampled(log_source: Array, n: int, key: Array, size: int) -> Datasets:
+    fixed = lax.stop_gradient(log_source)
+    cumulative = jax.vmap(distribution_function)(jnp.atleast_2d(fixed))
+
+    def one_dataset(position: Array) -> Array:
+        own = jax.random.fold_in(key, position)
+        if log_source.ndim == 1:
+            return draw(own, cumulative[0], (n,))
+        return jax.vmap(lambda k, c: draw(k, c, ()))(jax.random.split(own, n), cumulative)
+
+    def visit(position: Array) -> Block:
+        rows = jax.vmap(one_dataset)(position)
+        # A likelihood ratio of 1, through which the estimates have their derivative in the source.
+        ratio = _log_likelihood(log_source - fixed, rows)
+        return Block(rows, _count(rows, log_source.shape[-1]), ratio - math.log(size))
+
+    return Datasets(size, visit, sampled=True)
+
+
+def _types(log_source: Array, n: int) -> Datasets:
+    """Unranks each type as a sorted tuple: of its samples, or of its running counts if fewer."""
+    from scipy.special import gammaln, xlogy
+
+    num_symbols, dtype = len(log_source), log_source.dtype
+    by_samples = n < num_symbols
+    length, top = (n, num_symbols - 1) if by_samples else (num_symbols - 1, n)
+    # preceding[j][v] counts the sorted tuples of j + 1 entries whose last is below v.
+    preceding = [np.arange(top + 1)]
+    for _ in range(length - 1):
+        preceding.append(np.cumsum(preceding[-1]))
+
+    # The multinomial as exp(-n KL) times a remainder of Stirling's formula. Its factorials and
+    # powers are each so large that their quotient would keep no float32 digit at large n.
+    count = np.arange(n + 1)
+    remainder = jnp.asarray(xlogy(count, count) - count - gammaln(count + 1), dtype)
+    with np.errstate(divide="ignore"):
+        log_share = jnp.asarray(np.log(count / n), dtype)
+
+    def visit(position: Array) -> Block:
+        entries = [jnp.full_like(position, top)]
+        for table in reversed(preceding[:length]):
+            ranks = jnp.asarray(table, jnp.int32)
+            entries.insert(0, jnp.searchsorted(ranks, position, side="right") - 1)
+            position = position - ranks[entries[0]]
+        ascending = jnp.stack(entries, 1)
+        if by_samples:
+            rows = ascending[:, :-1]
+            counts = _count(rows, num_symbols)
+        else:
+            counts = jnp.diff(ascending, prepend=0)
+            rows = (jnp.arange(n)[None, :, None] >= ascending[:, None, :]).sum(-1)
+        log_weights = remainder[counts] - n * kl_density(log_share[counts], log_source[None, :])
+        return Block(rows, counts, log_weights.sum(1) - remainder[n])
+
+    return Datasets(math.comb(length + top, length), visit)

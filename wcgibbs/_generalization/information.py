@@ -1,0 +1,124 @@
+"""The mutual and lautum information between a dataset and the model learnt from it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wcgibbs._generalization.datasets import Block, Datasets
+from wcgibbs._kernels.divergence import kl_density
+from wcgibbs._kernels.logspace import finite_or_zero, log_add, log_normalize, log_sum_exp
+from wcgibbs._measures.tables import matmul
+
+Algorithm = Callable[[Block], tuple[Array, Array]]
+"""For a block: the `(datasets, m)` log-posteriors, and a statistic of each dataset to average."""
+
+_NEAR_CAP = 0.7  # As a share of log N.
+_WIDE_BRACKET = 0.5  # In nats, between the plug-in and leave-one-out estimates.
+
+
+class Information(NamedTuple):
+    """Means over datasets, in the order statistic, mutual information, lautum information."""
+
+    means: Array
+    stderrs: Array
+    undersampled: Array
+
+
+def information(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
+    """Two passes: one for the law of the model, and one for the divergences from it."""
+    return (_estimate if datasets.sampled else _exact)(datasets, algorithm, work)
+
+
+def _weighted_sums(block: Block, columns: list[Array]) -> Array:
+    """The block's mass, then the integral of each column."""
+    live = block.log_weights != -jnp.inf
+    table = jnp.stack([jnp.ones_like(columns[0]), *columns])
+    return (jnp.exp(block.log_weights)[None, :] * jnp.where(live[None, :], table, 0)).sum(1)
+
+
+def _exact(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
+    def marginal(block: Block) -> tuple[Array, Array]:
+        log_posterior, statistic = algorithm(block)
+        posterior = jnp.exp(log_posterior)
+        return matmul(jnp.exp(block.log_weights), posterior), _weighted_sums(block, [statistic])
+
+    law, (mass, statistic) = datasets.reduce(marginal, work)
+    # A model whose mass underflows is not impossible, and adds nothing to either divergence.
+    negligible = law < float(jnp.finfo(law.dtype).tiny) ** 0.75
+    log_law = jnp.log(jnp.where(negligible, 1, law / mass))[None, :]
+
+    def divergences(block: Block) -> Array:
+        log_posterior = jnp.where(negligible[None, :], 0, algorithm(block)[0])
+        forward, backward = kl_density(log_posterior, log_law), kl_density(log_law, log_posterior)
+        return _weighted_sums(block, [forward.sum(1), backward.sum(1)])
+
+    means = datasets.reduce(divergences, work).at[0].set(statistic) / mass
+    return Information(means, jnp.zeros_like(means), jnp.asarray(False))
+
+
+def _estimate(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
+    """Corrects the bias of plugging in N sampled datasets for their law.
+
+    The plug-in I is biased low and the leave-one-out I high, by the same leading term, so their
+    midpoint is used. The plug-in I + L is a sample covariance, unbiased once scaled by N / (N - 1).
+    """
+    size = datasets.size
+
+    def shares(block: Block) -> tuple[Array, Array]:
+        """For each model, the largest share that one dataset gives it, and all the others'."""
+        joint = block.log_weights[:, None] + algorithm(block)[0]
+        first = jnp.arange(len(joint))[:, None] == jnp.argmax(joint, 0)[None, :]
+        return jnp.where(first, joint, 0).sum(0), log_sum_exp(jnp.where(first, -jnp.inf, joint), 0)
+
+    def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        ahead = a[0] >= b[0]
+        runner_up = jnp.where(ahead, b[0], a[0])
+        return jnp.where(ahead, a[0], b[0]), log_add(log_add(a[1], b[1]), runner_up)
+
+    top, rest = datasets.reduce(shares, work, merge, -jnp.inf)
+    log_sum = log_add(top, rest)[None, :]
+    log_law = log_normalize(log_sum)
+
+    def terms(block: Block) -> tuple[Array, list[Array]]:
+        log_posterior, statistic = algorithm(block)
+        own = jnp.exp(block.log_weights[:, None] + log_posterior - finite_or_zero(log_sum))
+        dominant = own > 0.6  # Taking this share from the sum would leave only rounding error.
+        others = jnp.where(
+            dominant, rest[None, :], log_sum + jnp.log1p(-jnp.where(dominant, 0, own))
+        )
+        pairs = [
+            (log_posterior, log_law),
+            (log_posterior, log_normalize(others)),
+            (log_law, log_posterior),
+        ]
+        return log_posterior, [statistic, *(kl_density(*pair).sum(1) for pair in pairs)]
+
+    def sums(block: Block) -> tuple[Array, Array]:
+        log_posterior, columns = terms(block)
+        log_ratio = finite_or_zero(lax.stop_gradient(log_law - log_posterior))
+        return _weighted_sums(block, columns), matmul(jnp.exp(block.log_weights), log_ratio)
+
+    totals, mean_log_ratio = datasets.reduce(sums, work)
+    statistic, plug_in, left_out, lautum = totals[1:] / totals[0]
+    # A model that one dataset alone can yield has no leave-one-out estimate.
+    mutual = jnp.where(left_out == jnp.inf, plug_in, (plug_in + left_out) / 2)
+    both = (plug_in + lautum) * (size / (size - 1))
+
+    def squares(block: Block) -> Array:
+        log_posterior, columns = terms(block)
+        # A dataset also moves L through the law of the model, which it does not do to I.
+        through_law = matmul(jnp.exp(log_posterior) - jnp.exp(log_law), mean_log_ratio)
+        influences = [
+            columns[0] - statistic,
+            (columns[1] + columns[2]) / 2 - mutual,
+            columns[3] - lautum + through_law,
+        ]
+        return _weighted_sums(block, [x * x for x in influences])[1:]
+
+    stderrs = jnp.sqrt(lax.stop_gradient(datasets.reduce(squares, work)) / (size - 1))
+    undersampled = (plug_in > _NEAR_CAP * math.log(size)) | (left_out - plug_in > _WIDE_BRACKET)
+    means = jnp.stack([statistic, mutual, jnp.maximum(both - mutual, 0)])
+    return Information(means, stderrs, undersampled)

@@ -1,0 +1,1 @@
+"""Host-side helpers for reports: labels of any type, and tables."""

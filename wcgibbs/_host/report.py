@@ -1,0 +1,57 @@
+"""Results that print as text in a terminal and as HTML in a notebook."""
+
+import html
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_WIDTH = 96
+
+
+class Table(NamedTuple):
+    """Rows of text. `align` holds `<` or `>` for each column."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str
+
+
+class Report:
+    """Prints the paragraphs and tables of `_blocks`. Every string is escaped in HTML."""
+
+    def _blocks(self) -> list[str | Table]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(
+            _as_text(block) if isinstance(block, Table) else textwrap.fill(block, _WIDTH)
+            for block in self._blocks()
+        )
+
+    def _repr_html_(self) -> str:
+        parts = [
+            _as_html(block) if isinstance(block, Table) else f"<p>{html.escape(block)}</p>"
+            for block in self._blocks()
+        ]
+        # The classes keep a notebook from typesetting a label with dollar signs as mathematics.
+        return '<div class="tex2jax_ignore mathjax_ignore">\n' + "\n".join(parts) + "\n</div>"
+
+
+def _as_text(table: Table) -> str:
+    lines = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(table.align, widths, strict=True)]
+    return "\n".join(("  " + "  ".join(map(format, line, formats))).rstrip() for line in lines)
+
+
+def _as_html(table: Table) -> str:
+    def line(cells: Sequence[str], tag: str) -> str:
+        sides = ["left" if side == "<" else "right" for side in table.align]
+        pairs = zip(cells, sides, strict=True)
+        inner = (f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for c, s in pairs)
+        return f"<tr>{''.join(inner)}</tr>"
+
+    body = "\n".join(line(row, "td") for row in table.rows)
+    return (
+        f"<table>\n<thead>{line(table.header, 'th')}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
+    )

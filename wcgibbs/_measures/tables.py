@@ -1,0 +1,36 @@
+"""A loss over models and data, as a table."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from wcgibbs._kernels.inputs import ArrayLike, as_floats, require_shape
+from wcgibbs._kernels.pytree import PyTree
+from wcgibbs._measures.measure import Measure, live_points
+
+PairLoss = Callable[[PyTree, PyTree], Any] | ArrayLike
+"""A function `(model, point)`, or the `(m, k)` table of its values."""
+
+
+def loss_table(models: Measure, data: Measure, loss: PairLoss) -> Array:
+    """The `(m, k)` losses in the widest dtype of the three, and 0 where either has no mass."""
+    if callable(loss):
+        pairwise = jax.vmap(jax.vmap(loss, (None, 0)), (0, None))
+        loss = pairwise(live_points(models), live_points(data))
+    table = as_floats(loss, "loss")
+    require_shape(table, (models.size, data.size), "loss", "one scalar for each model and point")
+    return _masked(table, models.log_weights, data.log_weights)
+
+
+@jax.jit
+def _masked(table: Array, log_rows: Array, log_columns: Array) -> Array:
+    massless = (log_rows == -jnp.inf)[:, None] | (log_columns == -jnp.inf)[None, :]
+    return jnp.where(massless, 0, table).astype(jnp.result_type(table, log_rows, log_columns))
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision; GPUs would otherwise round float32 to 10 bits."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)

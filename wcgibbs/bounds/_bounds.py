@@ -1,0 +1,189 @@
+"""Each bound is a divergence between a joint law and the product of its marginals."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from wcgibbs._generalization.joint import (
+    Joint,
+    as_joint,
+    average_table,
+    joint_and_product,
+    marginals,
+    table_of,
+)
+from wcgibbs._kernels import divergence
+from wcgibbs._kernels.atoms import Atoms
+from wcgibbs._kernels.inputs import ArrayLike, as_scalar
+from wcgibbs._kernels.logspace import integrate
+from wcgibbs._kernels.pytree import PyTree
+from wcgibbs._kernels.segments import segment_log_sum_exp
+from wcgibbs._kernels.status import nan_unless
+from wcgibbs._measures.algebra import same_support, union
+from wcgibbs._measures.measure import live_points
+from wcgibbs._measures.points import num_rows
+from wcgibbs._measures.tables import PairLoss
+from wcgibbs._measures.transport import coordinates, transport_cost
+from wcgibbs._worst_case.risks import risk_of
+
+_NOISE_ULPS = 32
+
+
+def kl(joint: Joint, sigma: ArrayLike, *, individual: bool = False) -> Array:
+    """`sqrt(2 sigma^2 KL(average joint || product))`, for a loss sub-Gaussian under the product.
+
+    A loss within `[a, b]` has `sigma = (b - a) / 2` under every law. With `individual` it is the
+    ISMI bound, the mean over samples of `sqrt(2 sigma^2 I(W; Z_i))`; neither form is always tighter.
+
+    >>> import numpy as np
+    >>> print(f"{kl(Joint([0, 1], [0, 1], np.log([[[0.4, 0.1], [0.1, 0.4]]])), 0.5):.3f}")
+    0.310
+    """
+    return _scaled(_root(2 * _each(_forward, joint, individual)).mean(), sigma, "sigma")
+
+
+def lautum(joint: Joint, sigma: ArrayLike, *, individual: bool = False) -> Array:
+    """`sqrt(2 sigma^2 KL(product || average joint))`, for a loss sub-Gaussian under the joint.
+
+    With `individual` the divergence is the mean of the samples' own, which is never smaller. It is
+    inf if some model rules out some sample.
+    """
+    return _scaled(_root(2 * _each(_backward, joint, individual).mean()), sigma, "sigma")
+
+
+def jensen_shannon(joint: Joint, sigma: ArrayLike, *, individual: bool = False) -> Array:
+    """`2 sqrt(2 sigma^2 JS(average joint, product))`, for a loss sub-Gaussian under their mixture.
+
+    With `individual` the divergence is the mean of the samples' own, which is never smaller.
+    """
+    mean = _each(divergence.jensen_shannon, joint, individual).mean()
+    return _scaled(2 * _root(2 * mean), sigma, "sigma")
+
+
+def total_variation(joint: Joint, loss_range: ArrayLike, *, individual: bool = False) -> Array:
+    """`loss_range * TV(average joint, product)`, for a loss within an interval of that length.
+
+    With `individual` the distance is the mean of the samples' own, which is never smaller.
+    """
+    distance = _each(divergence.total_variation, joint, individual).mean()
+    return _scaled(distance, loss_range, "loss_range")
+
+
+def wasserstein(joint: Joint, lipschitz: ArrayLike, *, individual: bool = False) -> Array:
+    """`lipschitz * E_Z W1(P(W | Z), P(W))`, for a loss that is Lipschitz in the model.
+
+    The norm is Euclidean over all of a model's leaves. For scalar models it works under every
+    transformation; otherwise it solves one exact transport problem a data point on the host,
+    through POT. With `individual` it is the mean of the samples' own, which is never smaller.
+    """
+    positions = coordinates(live_points(marginals(joint)[0]))
+    costs = transport_cost(positions, _surplus(joint.log_weights, bool(individual)))
+    return _scaled(costs.sum(1).mean(), lipschitz, "lipschitz")
+
+
+def mutual_information(information: ArrayLike, sigma: ArrayLike, n: ArrayLike) -> Array:
+    """`sqrt(2 sigma^2 I(W; S) / n)`. It holds only for independent samples."""
+    information = jnp.asarray(as_scalar(information, "information", at_least=0))
+    return _scaled(_root(2 * information / as_scalar(n, "n", at_least=1), 0), sigma, "sigma")
+
+
+def risk_difference(joint_a: Joint, joint_b: Joint, sigma: ArrayLike) -> Array:
+    """Bounds the difference of two expected training risks by `sqrt(2 sigma^2 KL(a || b))`.
+
+    The KL is between the average joints, of two algorithms or two sample sizes, whose models and
+    data are matched by value. The loss must be sub-Gaussian under `joint_b`'s.
+    """
+    joints = as_joint(joint_a, "joint_a"), as_joint(joint_b, "joint_b")
+    tables = [average_table(joint.log_weights)[0] for joint in joints]
+    for supports in ([joint.models for joint in joints], [joint.data for joint in joints]):
+        tables = [table.T for table in _align_rows(tables, supports)]
+    return _scaled(_root(2 * _kl_of_tables(*tables)), sigma, "sigma")
+
+
+def tilted(joint: Joint, loss: PairLoss) -> tuple[Array, Array]:
+    """`(lower, upper)`: the extremes of the gap over every joint as near the product as this one.
+
+    It applies the worst-case solver around the product, at the radius `KL(average joint ||
+    product)`. It needs no constant, and is never looser than `kl`. `loss` is a function
+    `(model, point)` or the `(m, k)` table.
+    """
+    table = table_of(joint, loss)
+    return _tilted(joint.log_weights, table)
+
+
+@jax.jit
+def _tilted(log_weights: Array, table: Array) -> tuple[Array, Array]:
+    joint, product = (x.ravel() for x in joint_and_product(log_weights, False))
+    radius = _denoised(_forward(joint, product))
+    losses, product = table.ravel(), product.astype(table.dtype)
+    centred = losses - integrate(product, losses)
+    below, above = jax.vmap(lambda x: risk_of(Atoms(x, product), radius))(
+        jnp.stack([centred, -centred])
+    )
+    return -below, above
+
+
+def _forward(log_joint: Array, log_product: Array) -> Array:
+    return divergence.kl_density(log_joint, log_product).sum(-1)
+
+
+def _backward(log_joint: Array, log_product: Array) -> Array:
+    return _forward(log_product, log_joint)
+
+
+def _each(distance: Callable[[Array, Array], Array], joint: Joint, individual: bool) -> Array:
+    return _by_slice(distance, as_joint(joint).log_weights, bool(individual))
+
+
+@jax.jit(static_argnums=(0, 2))
+def _by_slice(distance: Callable[[Array, Array], Array], table: Array, individual: bool) -> Array:
+    return distance(*joint_and_product(table, individual)).sum(-1)
+
+
+@jax.jit(static_argnums=1)
+def _surplus(log_weights: Array, individual: bool) -> Array:
+    """`P(z) * (P(w | z) - P(w))`, with the models last."""
+    joint, product = joint_and_product(log_weights, individual)
+    return (jnp.exp(joint) - jnp.exp(product)).swapaxes(1, 2)
+
+
+@jax.jit
+def _kl_of_tables(a: Array, b: Array) -> Array:
+    dtype = jnp.result_type(a, b)
+    return _forward(a.astype(dtype), b.astype(dtype)).sum()
+
+
+def _align_rows(tables: list[Array], supports: list[PyTree]) -> list[Array]:
+    if same_support(*supports) is True:
+        return tables
+    common = union(supports)
+    size = num_rows(common.points)
+    return [_place(table, slots, size) for table, slots in zip(tables, common.slots, strict=True)]
+
+
+_place = jax.jit(segment_log_sum_exp, static_argnums=2)
+
+
+def _denoised(value: Array, ulps: int = _NOISE_ULPS) -> Array:
+    """0 for a divergence that rounding alone can explain, whose root has no useful gradient."""
+    return jnp.where(abs(value) <= (ulps * jnp.finfo(value.dtype).eps) ** 2, 0, value)
+
+
+@jax.jit(static_argnums=1)
+def _root(value: Array, ulps: int = _NOISE_ULPS) -> Array:
+    zero = _denoised(value, ulps) == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
+
+
+def _scaled(value: Array, constant: ArrayLike, name: str) -> Array:
+    return _times(value, as_scalar(constant, name, at_least=0))
+
+
+@jax.jit
+def _times(value: Array, constant: Array) -> Array:
+    constant = constant.astype(value.dtype)
+    # A constant loss has no gap, however far the joint is from the product.
+    value = jnp.where((constant == 0) & (value == jnp.inf), 0, value)
+    return nan_unless(constant >= 0, constant * value)

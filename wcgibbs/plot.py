@@ -1,0 +1,260 @@
+"""Figures of results, in matplotlib (the `plot` extra).
+
+Each function takes a result and an optional `ax`, and returns the axes. Where several results make
+sense, a mapping from names to results draws them together.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from wcgibbs._audit.result import Audit, AuditCurve
+from wcgibbs._generalization.attribution import GapAttribution
+from wcgibbs._generalization.decomposition import GapDecomposition
+from wcgibbs._gibbs.gap import GibbsGap
+from wcgibbs._host.labels import show
+from wcgibbs._kernels.inputs import import_extra
+from wcgibbs._kernels.status import Status
+from wcgibbs._measures.measure import Measure
+from wcgibbs._worst_case.ball import RiskCurve, WorstCase
+from wcgibbs.bounds import Comparison
+from wcgibbs.train import Fit
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["bounds", "concentration", "gap", "group_lifts", "history", "information", "risk_curves"]
+
+_BARS = 14
+_POINTS = 400
+_RULE: dict[str, Any] = {"color": "0.3", "linestyle": "--", "linewidth": 1}
+
+
+def risk_curves(curves: RiskCurve | Audit | Mapping[str, Any], ax: "Axes | None" = None) -> "Axes":
+    """The worst-case risk against gamma, with hollow marks where the ball is saturated.
+
+    A `RiskCurve` from a `vmap` draws a line a lane. An `Audit` adds its interval and its limit, and,
+    when alone, the risk if only groups shift.
+    """
+    named = _named(curves, (RiskCurve, Audit))
+    ax = _axes(ax, r"KL radius $\gamma$", "worst-case risk")
+    radii, limits = [], set()
+    for name, result in named:
+        curve = result.curve if isinstance(result, Audit) else result
+        for label, (gamma, risk, status) in _lanes(name, curve.gamma, curve.risk, curve.status):
+            order = np.argsort(gamma)
+            (line,) = ax.plot(
+                gamma[order], risk[order], marker="." if len(gamma) < 16 else "", label=label
+            )
+            full = status == Status.SATURATED
+            if full.any():
+                first = np.flatnonzero(full)[np.argmin(gamma[full])]
+                ax.scatter(
+                    gamma[first],
+                    risk[first],
+                    facecolor="white",
+                    edgecolor=line.get_color(),
+                    zorder=3,
+                )
+            radii.append(gamma)
+        if isinstance(curve, AuditCurve):
+            low, high = np.asarray(curve.low)[order], np.asarray(curve.high)[order]
+            ax.fill_between(gamma[order], low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+        if isinstance(result, Audit):
+            limits |= {result.limit} - {None}
+            if result.group_curve is not None and len(named) == 1:
+                line.set_label(name or "any row may shift")
+                ax.plot(gamma[order], result.group_curve.risk[order], label="only groups shift")
+    for limit in limits:
+        ax.axhline(limit, label=f"limit {limit:g}", **_RULE)
+    every = np.concatenate(radii)
+    if every.min() > 0 and every.max() >= 30 * every.min():
+        ax.set_xscale("log")
+    return _legend(ax)
+
+
+def concentration(
+    results: WorstCase | Measure | Audit | Mapping[str, Any], ax: "Axes | None" = None
+) -> "Axes":
+    """The share of the mass that the heaviest rows carry, beside equal weights."""
+    named = _named(results, (WorstCase, Measure, Audit))
+    ax = _axes(ax, "heaviest share of the rows", "share of the mass")
+    longest = 1
+    for name, result in named:
+        weights = (result.measure if isinstance(result, WorstCase) else result).weights
+        for label, (row,) in _lanes(name, weights):
+            carried = np.cumsum(np.sort(row.astype(float))[::-1])
+            count = np.unique(np.geomspace(1, len(row), _POINTS).round().astype(int))
+            ax.plot(count / len(row), carried[count - 1] / carried[-1], label=label)
+            longest = max(longest, len(row))
+    equal = np.geomspace(1 / longest, 1, _POINTS)
+    ax.plot(equal, equal, label="equal weights", **_RULE)
+    ax.set_xscale("log")
+    return _legend(ax)
+
+
+def group_lifts(report: Audit, ax: "Axes | None" = None) -> "Axes":
+    """Each group's share under the worst case over its share in the data; the extremes, if many."""
+    groups = _expect(report, (Audit,)).groups
+    if not groups:
+        raise ValueError("this audit has no groups: pass by= to audit")
+    if len(groups) > _BARS:
+        groups = groups[: _BARS - 3] + groups[-3:]
+    ax = _axes(ax, rf"worst-case share / share, at $\gamma$ = {report.gamma:.3g}", "")
+    lifts = np.array([group.lift for group in groups])
+    ax.barh(
+        _rows(ax, [g.name for g in groups]),
+        lifts - 1,
+        left=1,
+        color=np.where(lifts > 1, "C3", "C0"),
+    )
+    ax.axvline(1, **_RULE)
+    return ax
+
+
+def history(fits: Fit | Mapping[str, Fit], ax: "Axes | None" = None) -> "Axes":
+    """The objective at each step, averaged over short stretches in a long run."""
+    named = _named(fits, (Fit,))
+    ax = _axes(ax, "step", "training objective")
+    for name, result in named:
+        for label, (values,) in _lanes(name, result.history):
+            values = values[np.isfinite(values)]
+            starts = np.arange(0, len(values), max(1, len(values) // _POINTS))
+            ax.plot(starts, [part.mean() for part in np.split(values, starts)[1:]], label=label)
+    return _legend(ax)
+
+
+def gap(result: GapAttribution | GapDecomposition, ax: "Axes | None" = None) -> "Axes":
+    """A gap's parts: mix and within, in all and by cell, with the null; or the four divergences."""
+    if isinstance(_expect(result, (GapAttribution, GapDecomposition)), GapDecomposition):
+        return _divergences(result, ax)
+    assert isinstance(result, GapAttribution)
+    ax = _axes(ax, f"part of the gap of {result.gap:.3g}", "")
+    cells = sorted(result.by_cell.items(), key=lambda item: -abs(item[1].mix) - abs(item[1].within))
+    parts: list[tuple[str, Any]] = [
+        ("all cells", result),
+        *((show(k), v) for k, v in cells[: _BARS - 1]),
+    ]
+    rows = _rows(ax, [name for name, _ in parts])
+    ax.barh(rows - 0.2, [part.mix for _, part in parts], 0.4, label="mix of cells")
+    ax.barh(rows + 0.2, [part.within for _, part in parts], 0.4, label="within cells")
+    null = np.quantile(result.null, [0.025, 0.975])
+    ax.plot(null, [-0.2, -0.2], "k|-", label="mix with shuffled cells (95%)")
+    ax.axvline(0, **_RULE)
+    return _legend(ax)
+
+
+def _divergences(result: Any, ax: "Axes | None") -> "Axes":
+    ax = _axes(ax, rf"term times $\beta$ = {float(result.beta):.3g}", "")
+    terms = {
+        "+ KL(p2, worst)": result.p2_to_worst,
+        "- KL(p1, worst)": -result.p1_to_worst,
+        "- KL(p2, reference)": -result.p2_to_reference,
+        "+ KL(p1, reference)": result.p1_to_reference,
+    }
+    values = [*(float(result.beta * term) for term in terms.values()), float(result.gap)]
+    ax.barh(_rows(ax, [*terms, "= gap"]), values, color=["C0"] * 4 + ["C3"])
+    ax.axvline(0, **_RULE)
+    return ax
+
+
+def information(result: GibbsGap | Sequence[GibbsGap], ax: "Axes | None" = None) -> "Axes":
+    """The Gibbs gap over `lam * I` and `lam * L`, stacked, against lam or n, whichever varies.
+
+    Takes one `GibbsGap`, the result of a `vmap`, or a list.
+    """
+    results = [found for _, found in _named(result, (GibbsGap,))]
+    joined = jax.tree.map(lambda *parts: np.concatenate([np.ravel(x) for x in parts]), *results)
+    by_size = np.ptp(joined.n) > 0
+    if by_size and np.ptp(joined.lam) > 0 and len(set(joined.n)) < len(joined.n):
+        raise ValueError("both lam and n vary: draw one n at a time")
+    x = joined.n if by_size else joined.lam
+    order = np.argsort(x)
+    x, found = x[order], jax.tree.map(lambda values: values[order], joined)
+    parts = found.lam * found.mutual_information, found.lam * found.lautum_information
+    ax = _axes(ax, "samples $n$" if by_size else r"temperature $\lambda$", "generalization gap")
+    labels = r"$\lambda I$ (mutual)", r"$\lambda L$ (lautum)"
+    if len(x) > 1:
+        ax.stackplot(x, *parts, labels=labels, alpha=0.6)
+        ax.set_xscale("log" if x[-1] >= 30 * x[0] else "linear")
+    else:
+        for part, bottom, label in zip(parts, (0, parts[0]), labels, strict=True):
+            ax.bar(x, part, x / 4, bottom, label=label, alpha=0.6)
+    errors = 2 * found.gap_stderr if found.gap_stderr.any() else None
+    ax.errorbar(x, found.gap, errors, fmt="k.", label="gap, computed directly")
+    return _legend(ax)
+
+
+def bounds(comparison: Comparison, ax: "Axes | None" = None) -> "Axes":
+    """Every bound of a `bounds.compare`, tightest first, against the size of the true gap."""
+    found = sorted(_expect(comparison, (Comparison,)).bounds.items(), key=lambda item: item[1])
+    ax = _axes(ax, "bound on the generalization gap", "")
+    values = np.array([value for _, value in found])
+    finite = values[np.isfinite(values)]
+    # One loose bound should not flatten the rest; its label still gives its value.
+    edge = min(finite.max(), 4 * np.median(finite))
+    bars = ax.barh(
+        _rows(ax, [name for name, _ in found]),
+        np.minimum(values, edge),
+        color=np.where(values > edge, "0.8", "C0"),
+    )
+    ax.bar_label(bars, [f"{value:.3g}" for value in values], padding=3)
+    ax.axvline(abs(comparison.gap), color="C3", label=f"true gap {comparison.gap:.3g}")
+    ax.margins(x=0.12)
+    return _legend(ax)
+
+
+def _expect(result: Any, kinds: tuple[type, ...]) -> Any:
+    if not isinstance(result, kinds):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise ValueError(f"this plot takes a {wanted}; got {type(result).__name__}")
+    return result
+
+
+def _named(results: Any, kinds: tuple[type, ...]) -> list[tuple[str, Any]]:
+    if isinstance(results, list | tuple):
+        results = dict(enumerate(results))
+    if not isinstance(results, Mapping) or not results:
+        return [("", _expect(results, kinds))]
+    return [(_literal(str(name)), _expect(result, kinds)) for name, result in results.items()]
+
+
+def _lanes(name: str, *arrays: Any) -> list[tuple[str | None, tuple[np.ndarray, ...]]]:
+    """Each lane's label and its vectors. Too many lanes for a legend go unlabelled."""
+    lanes = list(
+        zip(*(np.reshape(x, (-1, np.shape(x)[-1])) for x in map(np.asarray, arrays)), strict=True)
+    )
+    if len(lanes) == 1:
+        return [(name or None, lanes[0])]
+    return [
+        (f"{name} [{i}]".strip() if len(lanes) <= 10 else None, lane)
+        for i, lane in enumerate(lanes)
+    ]
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def _axes(ax: "Axes | None", xlabel: str, ylabel: str) -> "Axes":
+    if ax is None:
+        pyplot = import_extra("matplotlib.pyplot", "plot")
+        ax = pyplot.subplots(figsize=(6.4, 4), layout="constrained")[1]
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _rows(ax: "Axes", names: list[str]) -> np.ndarray:
+    """Labels one row a name, from the top, and returns their positions."""
+    ax.set_yticks(range(len(names)), [_literal(name) for name in names])
+    ax.set_ylim(len(names) - 0.4, -0.6)
+    return np.arange(len(names))
+
+
+def _legend(ax: "Axes") -> "Axes":
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False)
+    return ax

@@ -1,0 +1,156 @@
+"""What `fit` minimises: the worst case of all the data, or one of two minibatch estimates of it.
+
+A run is cut into periods. An objective opens each with `refresh`, which returns what the period's
+steps share and a batch for each of them, and is then evaluated once a step.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wcgibbs._kernels.pytree import PyTree, take
+from wcgibbs._measures.points import num_rows
+from wcgibbs._worst_case.risks import group_worst_case_risk, worst_case_risk
+from wcgibbs.train._resampling import Resampler
+from wcgibbs.train._running import running_risk
+
+_REFRESH_CHUNK = 8192
+_HEAVY_SHARE = 16  # One row in this many of a pool is carried over for its large loss.
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    losses: Callable[[PyTree, PyTree, Array], Array]  # (params, points, key) -> one loss a point
+    data: PyTree
+    groups: Array | None
+    num_groups: int | None
+    gamma: Array
+
+
+class Objective(Protocol):
+    def init(self, key: Array) -> Any:
+        """The state that passes from step to step and from period to period."""
+
+    def refresh(self, state: Any, params: PyTree, key: Array, steps: int) -> tuple[Any, Any, Any]:
+        """The new state, what the period's steps share, and their batches, stacked."""
+
+    def __call__(
+        self, params: PyTree, state: Any, shared: Any, batch: Any, key: Array
+    ) -> tuple[Array, Any]:
+        """The value to minimise, and the new state."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FullBatch:
+    problem: Problem
+
+    def init(self, key: Array) -> None:
+        return None
+
+    def refresh(self, state: Any, params: PyTree, key: Array, steps: int) -> tuple[Any, Any, Any]:
+        return None, None, None
+
+    def __call__(
+        self, params: PyTree, state: Any, shared: Any, batch: Any, key: Array
+    ) -> tuple[Array, Any]:
+        problem = self.problem
+        losses = problem.losses(params, problem.data, key)
+        if problem.num_groups is None:
+            return worst_case_risk(losses, problem.gamma), None
+        groups, size = problem.groups, problem.num_groups
+        return group_worst_case_risk(losses, groups, problem.gamma, num_groups=size), None
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningGroups:
+    problem: Problem
+    batch_size: int
+
+    def init(self, key: Array) -> Any:
+        return running_risk(self.problem.gamma, num_groups=self.problem.num_groups).init()
+
+    def refresh(self, state: Any, params: PyTree, key: Array, steps: int) -> tuple[Any, Any, Any]:
+        shape = (steps, self.batch_size)
+        return (
+            state,
+            None,
+            jax.random.randint(key, shape, 0, num_rows(self.problem.data), jnp.int32),
+        )
+
+    def __call__(
+        self, params: PyTree, state: Any, shared: Any, batch: Any, key: Array
+    ) -> tuple[Array, Any]:
+        problem = self.problem
+        points, groups = take((problem.data, problem.groups), batch)
+        objective = running_risk(problem.gamma, num_groups=problem.num_groups)
+        return objective.update(state, problem.losses(params, points, key), groups)
+
+
+@dataclasses.dataclass(frozen=True)
+class Resampling:
+    """Draws batches from the worst case of all the rows, or of a pool that stands for them.
+
+    A pool bounds the cost of a refresh whatever the size of the data. It takes one row from each
+    stretch of `stride` rows, by turns, so that `stride` refreshes visit every row. It also keeps the
+    rows of largest loss so far: a sample would mostly miss them, and they may carry the worst case.
+    """
+
+    problem: Problem
+    batch_size: int
+    pool_size: int | None
+
+    @property
+    def _stride(self) -> int:
+        return 1 if self.pool_size is None else -(-num_rows(self.problem.data) // self.pool_size)
+
+    def init(self, key: Array) -> Any:
+        if self._stride == 1:
+            return None
+        stretches = -(-num_rows(self.problem.data) // self._stride)
+        turns = jax.random.randint(key, (stretches,), 0, self._stride, jnp.int32)
+        return turns, jnp.arange(stretches // _HEAVY_SHARE, dtype=jnp.int32)
+
+    def refresh(self, state: Any, params: PyTree, key: Array, steps: int) -> tuple[Any, Any, Any]:
+        loss_key, batch_key = jax.random.split(key)
+        size, stride = num_rows(self.problem.data), self._stride
+        sampler = Resampler(self.problem.gamma)
+        if state is None:
+            pool = jnp.arange(size, dtype=jnp.int32)
+            worst = sampler.init(self._losses(params, pool, loss_key))
+        else:
+            turns, heavy = state
+            visited = jnp.arange(len(turns), dtype=jnp.int32) * stride + turns
+            # A visited row stands for `stride` rows, unless it is past the end or already kept.
+            twice = jnp.where(visited[heavy // stride] == heavy, heavy // stride, len(turns))
+            counted = (visited < size).at[twice].set(False, mode="drop")
+            pool = jnp.concatenate([heavy, jnp.minimum(visited, size - 1)])
+            weights = jnp.concatenate([jnp.ones_like(heavy), counted * stride])
+            losses = self._losses(params, pool, loss_key)
+            worst = sampler.init(losses, weights)
+            largest = lax.top_k(
+                jnp.where(weights > 0, losses, -jnp.inf).astype(jnp.float32), len(heavy)
+            )
+            state = (turns + 1) % stride, pool[largest[1]]
+        picks = sampler.sample(worst, batch_key, steps * self.batch_size).reshape(steps, -1)
+        return state, worst, (picks, pool[picks])
+
+    def _losses(self, params: PyTree, rows: Array, key: Array) -> Array:
+        """In equal chunks, so that the model's activations need no memory for all the rows."""
+        chunks = -(-len(rows) // _REFRESH_CHUNK)
+        padded = jnp.pad(rows, (0, -len(rows) % chunks)).reshape(chunks, -1)
+
+        def chunk(pair: tuple[Array, Array]) -> Array:
+            return self.problem.losses(params, take(self.problem.data, pair[0]), pair[1])
+
+        return lax.map(chunk, (padded, jax.random.split(key, chunks))).ravel()[: len(rows)]
+
+    def __call__(
+        self, params: PyTree, state: Any, shared: Any, batch: Any, key: Array
+    ) -> tuple[Array, Any]:
+        picks, rows = batch
+        losses = self.problem.losses(params, take(self.problem.data, rows), key)
+        return Resampler(self.problem.gamma).loss(shared, picks, losses), state

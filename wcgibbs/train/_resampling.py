@@ -1,0 +1,113 @@
+"""Minibatches drawn from the worst case of the whole dataset."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wcgibbs._kernels.atoms import Atoms
+from wcgibbs._kernels.inputs import (
+    ArrayLike,
+    as_array,
+    as_count,
+    as_floats,
+    as_scalar,
+    log_of_weights,
+    require_shape,
+)
+from wcgibbs._kernels.logspace import distribution_function, draw
+from wcgibbs._kernels.pytree import pytree_dataclass
+from wcgibbs._kernels.status import Status, nan_unless
+from wcgibbs._worst_case.ball import worst_case_arrays
+
+
+class ResamplerState(NamedTuple):
+    """The worst case of the last refresh."""
+
+    losses: Array
+    cumulative: Array
+    risk: Array
+    beta: Array
+    status: Array
+
+
+@pytree_dataclass
+class Resampler:
+    """The pure functions that `resampler` returns."""
+
+    gamma: Array
+
+    def init(self, all_losses: ArrayLike, weights: ArrayLike | None = None) -> ResamplerState:
+        """Solves the worst case of the `(n,)` losses. Call it again to refresh.
+
+        The state's `risk`, `beta` and `status` are those of the solve.
+        """
+        losses = as_batch(all_losses, "all_losses")
+        if weights is not None:
+            weights = log_of_weights(weights, "weights", losses.dtype)
+            require_shape(weights, losses.shape, "weights", "one entry a loss")
+        return _init(Atoms(losses, weights), self.gamma)
+
+    def sample(self, state: ResamplerState, key: Array, size: int) -> Array:
+        """`size` row numbers, drawn from the worst case with replacement."""
+        return _draw(key, state.cumulative, (as_count(size, "size"),))
+
+    def loss(self, state: ResamplerState, rows: ArrayLike, losses: ArrayLike) -> Array:
+        """Estimates the whole dataset's worst-case risk from the present `losses` of `rows`.
+
+        Its gradient weighs the rows by `softmax((loss now - loss at the refresh) / beta)`. It is NaN
+        if the refresh failed.
+        """
+        losses, rows = as_batch(losses, "losses"), as_array(rows, "rows")
+        require_shape(rows, losses.shape, "rows", "one entry a loss")
+        return _drifted_risk(state, rows, losses, self.gamma)
+
+
+def resampler(gamma: ArrayLike) -> Resampler:
+    """The parts of minibatch training that reaches the full-data optimum.
+
+    A worst case within each batch does not: it is biased low. This one is solved on all the data
+    now and then, batches are drawn from it, and their drift since then is corrected for.
+
+    >>> sampler = resampler(0.2)
+    >>> losses = jnp.array([0.0, 1.0, 3.0])
+    >>> state = sampler.init(losses)
+    >>> rows = sampler.sample(state, jax.random.key(0), 8)
+    >>> print(f"{sampler.loss(state, rows, losses[rows]):.4f}")
+    2.1314
+    """
+    return Resampler(as_scalar(gamma, "gamma", at_least=0))
+
+
+def as_batch(losses: ArrayLike, name: str) -> Array:
+    losses = as_floats(losses, name)
+    if losses.ndim != 1 or not losses.size:
+        raise ValueError(f"{name} must be a vector with one entry a row; got shape {losses.shape}")
+    return losses
+
+
+_draw = jax.jit(draw, static_argnums=2)
+
+
+@jax.jit
+def _init(atoms: Atoms, gamma: Array) -> ResamplerState:
+    atoms, gamma = lax.stop_gradient((atoms, gamma))
+    log_weights, risk, beta, _, status, _ = worst_case_arrays(atoms, gamma, None)
+    risk = nan_unless(status <= Status.SATURATED, risk)
+    return ResamplerState(atoms.losses, distribution_function(log_weights), risk, beta, status)
+
+
+@jax.jit
+def _drifted_risk(state: ResamplerState, rows: Array, losses: Array, gamma: Array) -> Array:
+    drift = losses - state.losses.at[rows].get(mode="fill")
+    fixed, gamma = lax.stop_gradient((drift, gamma.astype(drift.dtype)))
+    # A stale beta near 0, as equal first losses give, would put the whole gradient on one row. The
+    # floor is the beta of the drift alone, and vanishes as training settles.
+    beta = jnp.fmax(state.beta, fixed.std() / jnp.sqrt(2 * gamma))
+    exponents = jnp.where(beta > 0, (fixed - fixed.mean()) / beta, 0)
+    weights = jax.nn.softmax(exponents)
+    # The dual objective at this beta, which is the refresh's risk when nothing has drifted.
+    spent = (weights * exponents).sum() - jax.nn.logsumexp(exponents, b=1 / len(drift))
+    correction = jnp.where(gamma == 0, 0, (beta - state.beta) * gamma - beta * spent)
+    return state.risk + (weights * drift).sum() + correction
