@@ -19,7 +19,7 @@ from wcgibbs._kernels.inputs import (
 )
 from wcgibbs._kernels.status import Status
 from wcgibbs._measures.measure import Measure
-from wcgibbs._worst_case.ball import breaking_gamma, risk_curve, worst_case
+from wcgibbs._worst_case.ball import RiskCurve, breaking_gamma, worst_case
 
 _GAMMAS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _USUAL_GAMMA = 0.1
@@ -57,16 +57,9 @@ def audit(
     crossing = None if by is None else groups.cross(by, live)
     data = Measure.empirical(losses, shares)
 
-    def worst_weights(gamma: float) -> tuple[np.ndarray, Status]:
-        worst = worst_case(data, losses, gamma).check()
-        masses = np.exp(np.asarray(worst.measure.log_weights, float))
-        return masses / masses.sum(), Status(int(worst.status))
-
-    curve = risk_curve(data, losses, gammas).check()
-    ends = bootstrap.intervals(
-        losses[live], shares[live], curve.gamma, curve.risk, host_generator(key)
-    )
-    effective = np.array([_effective_rows(worst_weights(gamma)[0]) for gamma in gammas])
+    curve, effective = _curve(data, losses, gammas)
+    generator = host_generator(key)
+    ends = bootstrap.intervals(losses[live], shares[live], gammas, curve.risk, generator)
 
     breaking = None
     focus = float(min(gammas, key=lambda g: abs(np.log(g / _USUAL_GAMMA)) if g else np.inf))
@@ -76,7 +69,8 @@ def audit(
             raise ValueError("limit must be a number; got nan")
         breaking = float(breaking_gamma(data, losses, limit))
         focus = breaking if 0 < breaking < np.inf else focus
-    worst, status = worst_weights(focus)
+    at_focus = worst_case(data, losses, focus).check()
+    worst = _masses(at_focus.measure)
     heaviest = np.argsort(-worst, kind="stable")[: min(_HEAVIEST_ROWS, np.count_nonzero(worst))]
 
     found: list[Group] = []
@@ -84,19 +78,17 @@ def audit(
     if crossing is not None:
         found = groups.describe(crossing, losses[live], shares[live], worst[live])
         pooled = Measure.empirical([g.mean for g in found], [g.share for g in found])
-        group_curve = jax.device_get(risk_curve(pooled, pooled.points, gammas).check())
+        group_curve = _curve(pooled, pooled.points, gammas)[0]
 
-    radii = [*zip(gammas, np.asarray(curve.status), effective, strict=True)]
+    radii = [*zip(gammas, curve.status, effective, strict=True)]
     if focus not in gammas:
-        radii.append((focus, status, _effective_rows(worst)))
+        radii.append((focus, int(at_focus.status), _effective_rows(worst)))
     return Audit(
         rows=int(live.sum()),
         mean=float(shares @ losses),
         limit=limit,
         breaking_gamma=breaking,
-        curve=AuditCurve(
-            gammas, *jax.device_get((curve.risk, curve.beta, curve.status)), *ends, effective
-        ),
+        curve=AuditCurve(gammas, curve.risk, curve.beta, curve.status, *ends, effective),
         group_curve=group_curve,
         gamma=focus,
         groups=found,
@@ -104,6 +96,21 @@ def audit(
         weights=worst,
         warnings=_warnings(radii, _effective_rows(shares), float(losses[live].max()), found),
     )
+
+
+def _curve(data: Measure, losses: ArrayLike, gammas: np.ndarray) -> tuple[Any, np.ndarray]:
+    """A `RiskCurve` on the host, and the effective rows. These need a solve for each radius."""
+    found = []
+    for gamma in gammas:
+        worst = worst_case(data, losses, gamma).check()
+        found.append((worst.risk, worst.beta, worst.status, _effective_rows(_masses(worst.measure))))
+    *columns, effective = map(np.array, zip(*jax.device_get(found), strict=True))
+    return RiskCurve(*(gammas, *columns)), effective
+
+
+def _masses(measure: Measure) -> np.ndarray:
+    masses = np.exp(np.asarray(measure.log_weights, float))
+    return masses / masses.sum()
 
 
 def _shares(weights: ArrayLike | None, size: int) -> np.ndarray:

@@ -4,13 +4,15 @@ The sorted losses are cut into strata that widen away from both ends, where ever
 A replicate redraws how many rows fall in each stratum, and is solved on the strata's means.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from wcgibbs._kernels.atoms import Atoms
-from wcgibbs._worst_case.ball import curve_of
+from wcgibbs._worst_case.risks import risk_of
 
 REPLICATES = 400
 _EXACT_ROWS = 2000
@@ -20,8 +22,8 @@ _GROWTH = 1.015
 def intervals(
     losses: np.ndarray,
     weights: np.ndarray,
-    gammas: Array,
-    risks: Array,
+    gammas: np.ndarray,
+    risks: np.ndarray,
     generator: np.random.Generator,
 ) -> np.ndarray:
     """The lower and upper ends of 95% percentile intervals around `risks`. Weights are positive."""
@@ -40,7 +42,7 @@ def intervals(
         _risks(jnp.asarray(first / mass, risks.dtype), log_weights.astype(risks.dtype), gammas)
     )
     # The first replicate is the data itself, and measures what the strata lose.
-    return np.quantile(found[1:], [0.025, 0.975], axis=0) + (np.asarray(risks) - found[0])
+    return np.quantile(found[1:], [0.025, 0.975], axis=0) + (risks - found[0])
 
 
 def _strata(size: int) -> np.ndarray:
@@ -52,4 +54,5 @@ def _strata(size: int) -> np.ndarray:
 
 @jax.jit
 def _risks(losses: Array, log_weights: Array, gammas: Array) -> Array:
-    return jax.vmap(lambda row: curve_of(Atoms(losses, row), gammas, None).risk)(log_weights)
+    # In sequence: the solves are short, and a batched one takes longer to compile than they to run.
+    return lax.map(lambda row: lax.map(partial(risk_of, Atoms(losses, row)), gammas), log_weights)

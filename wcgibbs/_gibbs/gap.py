@@ -69,7 +69,7 @@ def gibbs_gap(
     >>> coin = Measure.empirical([0.0, 1.0])
     >>> found = gibbs_gap(coin, coin, lambda w, z: abs(w - z), 5, 0.5)
     >>> print(f"{found.gap:.4f} {0.5 * (found.mutual_information + found.lautum_information):.4f}")
-    0.0864 0.0864
+    0.0865 0.0865
     """
     prior, (source, valid) = as_measure(prior, "prior"), as_probability(source, "source")
     n, lam = as_count(n, "n"), as_scalar(lam, "lam", above=0)

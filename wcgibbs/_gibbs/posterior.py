@@ -19,7 +19,7 @@ def gibbs_posterior(prior: Measure, risk: Loss, lam: ArrayLike) -> Measure:
             sum. A model of infinite risk gets no mass.
         lam: The temperature. At 0 the mass goes to the minimisers, and at inf it is the prior's.
 
-    >>> print(gibbs_posterior(Measure.counting([0, 1]), [0.0, 1.0], 1.0).weights.round(3))
+    >>> print(gibbs_posterior(Measure.counting([0, 1]), [0.0, 1.0], 1.0).weights)
     [0.731 0.269]
     """
     atoms = as_atoms(as_measure(prior, "prior"), risk, "risk")

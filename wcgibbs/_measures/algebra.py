@@ -20,7 +20,7 @@ from wcgibbs._measures.points import as_points, num_rows
 def type_of(dataset: PyTree) -> Measure:
     """The empirical measure of `dataset` with equal rows as one atom, on the first of them.
 
-    >>> print(type_of([7, 3, 7, 7]).weights.round(2))
+    >>> print(type_of([7, 3, 7, 7]).weights)
     [0.75 0.25 0.   0.  ]
     """
     points = as_points(dataset, "dataset")
@@ -132,7 +132,7 @@ def align(*measures: Measure) -> tuple[Measure, ...]:
     whose points are already equal, row for row, keep their atoms apart.
 
     >>> p, q = align(Measure.empirical([1, 2]), Measure.empirical([2, 3]))
-    >>> print(p.points, p.weights.round(1), q.weights.round(1))
+    >>> print(p.points, p.weights, q.weights)
     [1 2 2 3] [0.5 0.5 0.  0. ] [0.  0.5 0.  0.5]
     """
     checked = _as_measures(measures)

@@ -72,7 +72,7 @@ def worst_case(reference: Measure, loss: Loss, gamma: ArrayLike) -> WorstCase:
         gamma: The radius, a scalar.
 
     >>> worst = worst_case(Measure.empirical([0.0, 1.0, 3.0]), lambda z: z, 0.2).check()
-    >>> print(f"{worst.risk:.4f} {worst.beta:.4f}", worst.measure.weights.round(3))
+    >>> print(f"{worst.risk:.4f} {worst.beta:.4f}", worst.measure.weights)
     2.1314 1.9593 [0.137 0.229 0.634]
     """
     atoms = as_atoms(as_measure(reference, "reference"), loss)
@@ -98,7 +98,7 @@ def risk_curve(reference: Measure, loss: Loss, gammas: ArrayLike) -> RiskCurve:
     The radii share their passes over the data. Neither the result nor its gradient holds an array
     of radii by atoms.
 
-    >>> print(risk_curve(Measure.empirical([0.0, 1.0, 3.0]), lambda z: z, [0, 0.2, 5]).risk.round(3))
+    >>> print(risk_curve(Measure.empirical([0.0, 1.0, 3.0]), lambda z: z, [0, 0.2, 5]).risk)
     [1.333 2.131 3.   ]
     """
     atoms = as_atoms(as_measure(reference, "reference"), loss)

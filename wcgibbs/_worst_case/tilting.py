@@ -39,7 +39,7 @@ def tilt(reference: Measure, loss: Loss, beta: ArrayLike) -> Measure:
     conditions it on its largest loss. An infinite loss that the tilt shuns gets no mass. If there
     is no such measure, as when a live loss is NaN, every weight is NaN.
 
-    >>> print(tilt(Measure.empirical([0.0, 1.0]), lambda z: z, 1.0).weights.round(3))
+    >>> print(tilt(Measure.empirical([0.0, 1.0]), lambda z: z, 1.0).weights)
     [0.269 0.731]
     """
     atoms = as_atoms(as_measure(reference, "reference"), loss)

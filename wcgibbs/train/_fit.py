@@ -96,9 +96,10 @@ def fit(
         loss_takes_key: Whether `loss` is `(params, point, key) -> scalar`, as for dropout.
         progress: Whether to show a bar; by default in a terminal or notebook. Never when traced.
 
-    >>> found = fit(lambda w, z: (w - z) ** 2, 0.0, [0.0, 1.0, 4.0], optax.lbfgs(), gamma=0.1, steps=10)
+    >>> rows = [0.0, 0.0, 0.0, 4.0]  # Their mean is 1, and their midrange 2.
+    >>> found = fit(lambda w, z: (w - z) ** 2, 0.5, rows, optax.lbfgs(), gamma=0.02, steps=10)
     >>> print(f"{found.check().params:.2f}")
-    2.00
+    1.36
     """
     data = as_points(data, "data")
     steps = as_count(steps, "steps")

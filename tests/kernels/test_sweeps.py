@@ -1,0 +1,100 @@
+"""Sweeps over gamma and models: their answers, and that they share memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import wcgibbs as wg
+from tests.oracle import close, numpy_worst_case, shaped_losses
+
+SIZE = 200_003
+GAMMAS = np.geomspace(1e-3, 10, 256).astype(np.float32)
+CHECKED = [0, 50, 100, 150, 190, 215, 235, 255]
+SHAPES = ["logistic", "zero-one", "lognormal", "sorted", "outlier", "offset", "crowded top"]
+over_gamma = jax.jit(jax.vmap(wg.worst_case_risk, (None, 0)))
+
+
+def check_curve(losses, masses, for_risk, for_beta):
+    curve = wg.risk_curve(wg.Measure.empirical(losses, masses), losses, GAMMAS)
+    for i in CHECKED:
+        risk, beta, weights = numpy_worst_case(losses, float(GAMMAS[i]), masses)
+        assert curve.status[i] == (wg.Status.CONVERGED if beta else wg.Status.SATURATED)
+        close(curve.risk[i], risk, atol=for_risk * (weights @ abs(losses)))
+        close(curve.beta[i], beta, for_beta)
+    return curve
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_float32_sweeps(shape):
+    losses = shaped_losses(shape, SIZE)
+    rng = np.random.default_rng(1)
+    check_curve(losses, rng.choice([0, 0.3, 1], SIZE) + (np.arange(SIZE) == SIZE - 1), 3e-5, 2e-4)
+    curve = check_curve(losses, None, 3e-5, 2e-4)
+    close(over_gamma(losses, GAMMAS), curve.risk, 3e-5)
+
+
+@pytest.mark.parametrize("shape", ["zero-one", "lognormal", "outlier"])
+def test_float64_sweeps(x64, shape):
+    masses = np.random.default_rng(1).lognormal(size=SIZE)
+    check_curve(shaped_losses(shape, SIZE).astype(float), masses, 1e-11, 1e-8)
+
+
+def test_a_top_atom_too_light_for_binning():
+    losses = shaped_losses("outlier", SIZE)
+    check_curve(losses, np.append(np.ones(SIZE - 1), 1e-60), 1e-4, 1e-3)
+
+
+def test_every_status_in_one_sweep():
+    losses = shaped_losses("lognormal", SIZE)
+    gammas = jnp.asarray(GAMMAS).at[:4].set(jnp.array([0, -1, np.nan, np.inf]))
+    curve = wg.risk_curve(wg.Measure.empirical(losses), losses, gammas)
+    assert curve.status[:5].tolist() == [1, 3, 4, 2, 0]
+    close(curve.risk[np.array([0, 3])], [losses.mean(dtype=float), losses.max()], 1e-6)
+    broken = wg.risk_curve(wg.Measure.empirical(losses), np.append(losses[1:], np.nan), GAMMAS)
+    assert (broken.status == wg.Status.NONFINITE).all() and np.isnan(broken.risk).all()
+
+
+def curve_total(losses, gammas):
+    return wg.risk_curve(wg.Measure.empirical(losses), losses, gammas).risk.sum()
+
+
+def test_derivatives_of_sweeps():
+    losses, gammas = shaped_losses("logistic", 6000), GAMMAS[:220:55]
+    _, betas, weights = map(np.array, zip(*(numpy_worst_case(losses, g) for g in gammas), strict=True))
+    by_losses, by_gammas = jax.grad(curve_total, (0, 1))(losses, gammas)
+    close(by_losses, weights.sum(0), 2e-4)
+    close(by_gammas, betas, 1e-4)
+    close(jax.grad(lambda x: over_gamma(x, gammas).sum())(losses), weights.sum(0), 2e-4)
+    close(jax.vmap(jax.grad(wg.worst_case_risk), (None, 0))(losses, gammas), weights, 2e-4)
+
+
+def test_hessian_of_a_curve():
+    hessian = jax.jit(jax.hessian(curve_total))(np.array([0.0, 1, 3]), jnp.array([0, 0.2, 5]))
+    close(hessian[-1], [0.01455855, -0.02183782, 0.00727927], 1e-4)
+
+
+@pytest.mark.parametrize("function", [over_gamma, curve_total, jax.grad(curve_total)])
+def test_scratch_memory_does_not_grow_with_the_radii(function):
+    losses = shaped_losses("logistic", 1_000_000)
+    memory = jax.jit(function).lower(losses, GAMMAS).compile().memory_analysis()
+    assert memory.temp_size_in_bytes <= 10 * losses.nbytes
+
+
+def test_a_grid_of_models_and_radii_in_either_order():
+    losses = np.stack([shaped_losses(shape, 6000) for shape in SHAPES[:3]])
+    gammas = GAMMAS[:220:55]
+    expected = [[numpy_worst_case(row, gamma)[0] for gamma in gammas] for row in losses]
+    close(jax.vmap(over_gamma, (0, None))(losses, gammas), expected, 3e-5)
+    radii_outside = jax.vmap(lambda gamma: wg.worst_case_risk(losses, gamma, axis=1))(gammas)
+    close(radii_outside.T, expected, 3e-5)
+
+
+def test_many_models_with_a_hard_and_a_nan_lane():
+    losses = shaped_losses("logistic", 601 * 500).reshape(601, 500)
+    losses[7], losses[300, 4] = shaped_losses("crowded top", 500), np.nan
+    gammas = np.linspace(0.1, 5, 601, dtype=np.float32)
+    risks = jax.vmap(wg.worst_case_risk)(losses, gammas)
+    assert np.flatnonzero(np.isnan(risks)).tolist() == [300]
+    for lane in (0, 7, 200, 201, 299, 401, 402, 600):
+        close(risks[lane], numpy_worst_case(losses[lane], gammas[lane])[0], 1e-5)
