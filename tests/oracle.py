@@ -1,10 +1,13 @@
 """Reference values, and solvers that share no code with the library."""
 
+import itertools
 import json
 from pathlib import Path
 
+import jax
 import mpmath
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from scipy import optimize, special
 
 DATA = Path(__file__).parent / "data"
@@ -62,7 +65,7 @@ def numpy_worst_case(losses, gamma, masses=None):
         return np.exp(log_t) * (weights @ depth) - np.log(raw.sum()) - gamma, weights
 
     scale = np.log(-depth.min())
-    log_t = optimize.brentq(lambda s: tilted(s)[0], -9 - scale, 25 - scale, xtol=1e-14)
+    log_t = optimize.brentq(lambda s: tilted(s)[0], -9 - scale, 45 - scale, xtol=1e-14)
     weights = tilted(log_t)[1]
     return weights @ losses, np.exp(-log_t), weights
 
@@ -89,5 +92,38 @@ def finite_difference(function, x, step=1e-6):
     """The Jacobian by central differences, with the input's axes last."""
     x = np.asarray(x, float)
     moves = step * np.eye(x.size).reshape(-1, *x.shape)
-    columns = [(np.asarray(function(x + d)) - np.asarray(function(x - d))) / (2 * step) for d in moves]
+    columns = [
+        (np.asarray(function(x + d)) - np.asarray(function(x - d))) / (2 * step) for d in moves
+    ]
     return np.stack(columns, -1).reshape(columns[0].shape + x.shape)
+
+
+def check_derivatives(function, *arguments, second=True):
+    """Forward-mode first and reverse-mode second derivatives against finite differences."""
+    point, unravel = ravel_pytree(arguments)
+
+    def flat(x):
+        return ravel_pytree(function(*unravel(x)))[0]
+
+    first = jax.jit(jax.jacfwd(flat) if second else jax.jacrev(flat))
+    close(first(point), finite_difference(jax.jit(flat), point), 1e-6, 1e-7)
+    if second:
+        hessian = jax.jit(jax.jacrev(jax.jacrev(flat)))(point)
+        close(hessian, finite_difference(first, point), 1e-6, 1e-6)
+
+
+def ordered_datasets(sources):
+    """Every dataset as a row of symbols, and its probability; `sources` is (n, k)."""
+    rows = np.array(list(itertools.product(range(sources.shape[1]), repeat=len(sources))))
+    return rows, sources[np.arange(len(sources)), rows].prod(1)
+
+
+def brute_force(rows, chances, posteriors, table):
+    """The gap, I, L and the (n, m, k) joint of an algorithm, straight from their definitions."""
+    picks = np.eye(table.shape[1])[rows]
+    risks = picks.mean(1) @ table.T
+    law = chances @ posteriors
+    gap = law @ (chances @ risks) - chances @ (posteriors * risks).sum(1)
+    mutual = chances @ special.rel_entr(posteriors, law).sum(1)
+    lautum = chances @ special.rel_entr(law, posteriors).sum(1)
+    return gap, mutual, lautum, np.einsum("s,sm,snk->nmk", chances, posteriors, picks)

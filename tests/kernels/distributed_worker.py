@@ -19,7 +19,9 @@ if __name__ == "__main__":
     )
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
     shard = np.array([[0, 1], [2, 7]][rank], np.float32)
-    losses = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("data")), shard)
+    losses = jax.make_array_from_process_local_data(
+        NamedSharding(mesh, PartitionSpec("data")), shard
+    )
     risk, gradient = jax.jit(jax.value_and_grad(wg.worst_case_risk))(losses, 0.3)
     print(float(risk), *gradient.addressable_data(0).tolist(), flush=True)
     jax.distributed.shutdown()

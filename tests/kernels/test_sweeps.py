@@ -61,7 +61,9 @@ def curve_total(losses, gammas):
 
 def test_derivatives_of_sweeps():
     losses, gammas = shaped_losses("logistic", 6000), GAMMAS[:220:55]
-    _, betas, weights = map(np.array, zip(*(numpy_worst_case(losses, g) for g in gammas), strict=True))
+    _, betas, weights = map(
+        np.array, zip(*(numpy_worst_case(losses, g) for g in gammas), strict=True)
+    )
     by_losses, by_gammas = jax.grad(curve_total, (0, 1))(losses, gammas)
     close(by_losses, weights.sum(0), 2e-4)
     close(by_gammas, betas, 1e-4)

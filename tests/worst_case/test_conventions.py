@@ -40,7 +40,9 @@ def test_each_lane_has_its_own_status():
     np.testing.assert_allclose(worst.risk, risks, 1e-6)
     assert np.isnan(worst.beta[5:]).all() and np.isnan(worst.measure.weights[5:]).all()
     close(worst.measure.effective_size[1:5], [3, 3, 1, 1], 1e-6)
-    with pytest.raises(RuntimeError, match=r"INFEASIBLE in lanes 5, 6: .*\nNONFINITE in lanes 7, 8"):
+    with pytest.raises(
+        RuntimeError, match=r"INFEASIBLE in lanes 5, 6: .*\nNONFINITE in lanes 7, 8"
+    ):
         worst.check()
 
 
@@ -113,7 +115,9 @@ def test_axes_weights_and_masks():
     close(wg.worst_case_risk(losses, 0.3, axis=(0, -1)), expected, atol=1e-6)
     masses = weights[:, None] * where
     expected = [[numpy_worst_case(x[:, j], 0.3, masses[:, j])[0] for j in range(5)] for x in losses]
-    close(wg.worst_case_risk(losses, 0.3, weights=weights, where=where, axis=1), expected, atol=1e-6)
+    close(
+        wg.worst_case_risk(losses, 0.3, weights=weights, where=where, axis=1), expected, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("beta", [-1e-3, -2.0, 1e-30, 1e-2, 1.0, 1e3, 1e9, 1e30])
@@ -163,7 +167,9 @@ def test_group_risk_with_empty_groups_and_padding(x64):
     weights, live = np.array([1.0, 3, 1, 2, 1]), groups >= 0
 
     def risk(losses):
-        return wg.group_worst_case_risk(losses, groups, 0.2, num_groups=6, weights=weights, where=live)
+        return wg.group_worst_case_risk(
+            losses, groups, 0.2, num_groups=6, weights=weights, where=live
+        )
 
     close(risk(losses), numpy_worst_case([1.5, 5, 1], 0.2, [4, 1, 2])[0], 1e-12)
     close(jax.grad(risk)(losses), finite_difference(risk, losses), 1e-7)

@@ -2,18 +2,12 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
-from jax.test_util import check_grads
 
 import wcgibbs as wg
-from tests.oracle import close, finite_difference
+from tests.oracle import check_derivatives, close, finite_difference
 
 LOSSES = np.array([0.2, 1.0, 2.5, 1.7])
 MASSES = np.array([0.4, 0.3, 0.05, 0.25])
-
-
-def check(function, *arguments):
-    check_grads(jax.jit(function), arguments, 2, eps=1e-6, atol=1e-6, rtol=1e-6)
 
 
 def test_every_output_to_second_order_in_every_input(x64):
@@ -21,7 +15,7 @@ def test_every_output_to_second_order_in_every_input(x64):
         worst = wg.worst_case(wg.Measure(points, log_weights), lambda z: jnp.sin(z) + z, gamma)
         return worst.risk, worst.beta, worst.kl, worst.measure.log_weights
 
-    check(outputs, LOSSES, np.log(2 * MASSES), -0.3)
+    check_derivatives(outputs, LOSSES, np.log(2 * MASSES), -0.3)
 
 
 def test_derivatives_see_a_mass_that_values_snap_to_one(x64):
@@ -32,7 +26,9 @@ def test_derivatives_see_a_mass_that_values_snap_to_one(x64):
 
 
 def test_normalised_weights_to_second_order(x64):
-    check(lambda x, w, gamma: wg.worst_case_risk(x, gamma, weights=w), LOSSES, MASSES, 0.3)
+    check_derivatives(
+        lambda x, w, gamma: wg.worst_case_risk(x, gamma, weights=w), LOSSES, MASSES, 0.3
+    )
 
 
 def test_at_a_radius_of_zero_it_is_the_weighted_mean(x64):
@@ -86,14 +82,13 @@ def test_breaking_gamma_to_second_order(x64):
     def gamma(losses, log_weights, risk):
         return wg.breaking_gamma(wg.Measure(losses, log_weights), losses, risk)
 
-    check(gamma, LOSSES, np.log(2 * MASSES), 1.6)
+    check_derivatives(gamma, LOSSES, np.log(2 * MASSES), 1.6)
     by_losses, by_weights, by_risk = jax.grad(gamma, (0, 1, 2))(LOSSES, np.log(MASSES), 0.0)
     close(by_weights, -MASSES, 1e-12)
     assert not by_losses.any() and by_risk == 0
 
 
-@pytest.mark.parametrize("beta", [-0.7, 0.02, 3.0])
-def test_tilts_to_second_order(x64, beta):
+def test_tilts_to_second_order(x64):
     def outputs(losses, log_weights, beta):
         reference = wg.Measure(losses, log_weights)
         return (
@@ -102,7 +97,8 @@ def test_tilts_to_second_order(x64, beta):
             wg.tilted_risk(losses, beta, weights=jnp.exp(log_weights)),
         )
 
-    check(outputs, LOSSES, np.log(2 * MASSES), beta)
+    each = jax.vmap(outputs, (None, None, 0))
+    check_derivatives(each, LOSSES, np.log(2 * MASSES), np.array([-0.7, 0.02, 3.0]))
 
 
 def test_the_log_partition_generates_cumulants_at_zero(x64):

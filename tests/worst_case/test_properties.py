@@ -30,7 +30,9 @@ def test_agrees_with_mpmath(dtype, problem, gamma):
     worst = solve(*problem, gamma)
     scale = max(weights @ abs(problem[0]), 1e-3)
     close(worst.risk, risk, atol=scale * (1e-5 if dtype == "float32" else 1e-11))
-    close(worst.measure.weights[: len(weights)], weights, atol=1e-5 if dtype == "float32" else 1e-11)
+    close(
+        worst.measure.weights[: len(weights)], weights, atol=1e-5 if dtype == "float32" else 1e-11
+    )
 
 
 @given(problem=problems, gamma=radii)

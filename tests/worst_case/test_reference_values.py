@@ -78,7 +78,9 @@ def test_float32_on_two_million_losses(shape):
         close(wg.worst_case(wg.Measure.empirical(losses), losses, gamma).risk, expected, 2e-6)
 
 
-@pytest.mark.parametrize(("shift", "scale"), [(1000, 1), (-1000, 1), (0, 1e9), (0, 1e-9), (0, 1e38)])
+@pytest.mark.parametrize(
+    ("shift", "scale"), [(1000, 1), (-1000, 1), (0, 1e9), (0, 1e-9), (0, 1e38)]
+)
 def test_shifts_and_scalings(shift, scale):
     worst = wg.worst_case(wg.Measure.empirical(B), B * scale + shift, 0.2)
     close(worst.risk, B_RISK * scale + shift, 1e-6)
@@ -86,7 +88,9 @@ def test_shifts_and_scalings(shift, scale):
     close(worst.measure.weights, B_WEIGHTS, 1e-5)
 
 
-@pytest.mark.parametrize(("outer", "inner"), [*itertools.product([jax.jacfwd, jax.jacrev], repeat=2)])
+@pytest.mark.parametrize(
+    ("outer", "inner"), [*itertools.product([jax.jacfwd, jax.jacrev], repeat=2)]
+)
 def test_second_derivatives_in_every_mode(outer, inner):
     hessian = jax.jit(outer(inner(wg.worst_case_risk, (0, 1)), (0, 1)))(B, 0.2)
     close(hessian[0][0][-1], [0.01455855, -0.02183782, 0.00727927], 1e-4)

@@ -11,8 +11,8 @@ from wcgibbs._audit import bootstrap, groups
 from wcgibbs._audit.result import Audit, AuditCurve, Group, Row
 from wcgibbs._kernels.inputs import (
     ArrayLike,
+    as_array,
     as_finite_rows,
-    as_scalar,
     host_generator,
     log_of_weights,
     require_shape,
@@ -54,6 +54,12 @@ def audit(
     shares = _shares(weights, len(losses))
     live = shares > 0
     gammas = as_finite_rows(np.atleast_1d(_GAMMAS if gammas is None else gammas), "gammas")
+    if (gammas < 0).any():
+        raise ValueError(f"gammas must not be negative; got {gammas.min()}")
+    if limit is not None:
+        limit = float(as_array(limit, "limit").item())
+        if np.isnan(limit):
+            raise ValueError("limit must be a number; got nan")
     crossing = None if by is None else groups.cross(by, live)
     data = Measure.empirical(losses, shares)
 
@@ -64,9 +70,6 @@ def audit(
     breaking = None
     focus = float(min(gammas, key=lambda g: abs(np.log(g / _USUAL_GAMMA)) if g else np.inf))
     if limit is not None:
-        limit = float(as_scalar(np.asarray(limit), "limit"))
-        if np.isnan(limit):
-            raise ValueError("limit must be a number; got nan")
         breaking = float(breaking_gamma(data, losses, limit))
         focus = breaking if 0 < breaking < np.inf else focus
     at_focus = worst_case(data, losses, focus).check()
@@ -103,7 +106,9 @@ def _curve(data: Measure, losses: ArrayLike, gammas: np.ndarray) -> tuple[Any, n
     found = []
     for gamma in gammas:
         worst = worst_case(data, losses, gamma).check()
-        found.append((worst.risk, worst.beta, worst.status, _effective_rows(_masses(worst.measure))))
+        found.append(
+            (worst.risk, worst.beta, worst.status, _effective_rows(_masses(worst.measure)))
+        )
     *columns, effective = map(np.array, zip(*jax.device_get(found), strict=True))
     return RiskCurve(*(gammas, *columns)), effective
 

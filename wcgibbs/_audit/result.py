@@ -134,7 +134,14 @@ class Audit(Report):
     def _group_table(self) -> Table:
         names = [show(name) for name in self.groups[0].labels]
         rows = [
-            [*map(show, g.labels.values()), f"{g.rows:,}", f"{g.mean:.4g}", f"{g.share:.2%}", f"{g.worst_share:.2%}", f"{g.lift:.2f}x"]
+            [
+                *map(show, g.labels.values()),
+                f"{g.rows:,}",
+                f"{g.mean:.4g}",
+                f"{g.share:.2%}",
+                f"{g.worst_share:.2%}",
+                f"{g.lift:.2f}x",
+            ]
             for g in self.groups[:_GROUPS_SHOWN]
         ]
         if len(self.groups) > _GROUPS_SHOWN:

@@ -136,7 +136,7 @@ def summarize(atoms: Atoms) -> Summary:
         return [jnp.where(on_top, own, 0), jnp.where(on_top, 0, own), *powers]
 
     top_mass, rest, *sums = fold(central_moments, atoms, [SUM] * 5, atoms.axis_name, rows)
-    m1, m2, m3 = (value / mass for value in sums)
+    m1, m2, m3 = (value * (1 / mass) for value in sums)
     top, bottom = top * inverse_scale, -depth * inverse_scale
     if weighted:
         limit = jnp.logaddexp(0, jnp.log(rest / top_mass) + (log_unit - log_top_unit))

@@ -77,4 +77,5 @@ def line_wasserstein(positions: Array, surplus: Array) -> Array:
     """The area between two distribution functions; `surplus` is `p - q` at each position."""
     order = jnp.argsort(positions)
     carried = jnp.cumsum(surplus[..., order], -1)[..., :-1]
-    return (carried * jnp.sign(carried) * jnp.diff(positions[order])).sum(-1)
+    widths = jnp.broadcast_to(jnp.diff(positions[order]), carried.shape)
+    return (carried * jnp.sign(carried) * widths).sum(-1)

@@ -56,7 +56,7 @@ def _refine_on_sample(atoms: Atoms, summary: Summary, radius: Array, t: Array) -
         return [masses, tilted, tilted * u, tilted * u * u, tilted * u * u * u]
 
     mass, tilted, *sums = fold(terms, sample, [SUM] * 5, atoms.axis_name)
-    m1, m2, m3 = (value / tilted for value in sums)
+    m1, m2, m3 = (value * (1 / tilted) for value in sums)
     kl, k2 = m1 - jnp.log(tilted / mass), m2 - m1 * m1
     newton = jnp.log(radius / kl) * kl / k2
     bend = 2 + (m3 - m1 * (3 * m2 - 2 * m1 * m1)) / k2 - k2 / kl

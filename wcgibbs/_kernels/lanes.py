@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._kernels.placement import by_platform
+from wcgibbs._kernels.placement import by_platform, in_mesh_of
 from wcgibbs._kernels.pytree import PyTree, take
 
 CHUNK = 2**17
@@ -30,7 +30,8 @@ def map_lanes(
         return function(*structure.unflatten(merged))
 
     def all_at_once() -> PyTree:
-        return jax.vmap(one_lane)(lanes)
+        with in_mesh_of(args):
+            return jax.vmap(one_lane)(lanes)
 
     size = lanes[0].shape[0]
     if size * work <= CHUNK:

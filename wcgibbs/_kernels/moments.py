@@ -75,14 +75,15 @@ def tilted_moments(
         tilted, *sums, excess = by_platform(
             atoms, cpu=lambda: lax.cond(radius < _SMALL_RADIUS, careful, lean), plain=careful
         )
-    m1, m2, m3, m4 = (value / tilted for value in sums)
+    per_mass = 1 / tilted
+    m1, m2, m3, m4 = (value * per_mass for value in sums)
     log_partition = jnp.log(tilted / summary.mass) + shift
 
     # Near the reference, m1 - log_partition is all rounding error. There the same quantity is a
     # sum of positive terms, less a correction of second order in the log-partition.
     near = (abs(log_partition) < SERIES_RADIUS) & (shift == 0) & ~jnp.isnan(excess)
     log_partition = jnp.where(near, jnp.log1p((sums[0] - excess) / summary.mass), log_partition)
-    kl_near = (excess - summary.mass * kl_series(log_partition)) / tilted
+    kl_near = (excess - summary.mass * kl_series(log_partition)) * per_mass
 
     k2 = jnp.maximum(m2 - m1 * m1, 0)
     k3 = m3 - m1 * (3 * m2 - 2 * m1 * m1)

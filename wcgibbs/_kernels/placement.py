@@ -1,5 +1,6 @@
 """Where an array lives, and so which form of a kernel suits it."""
 
+import contextlib
 import os
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -49,12 +50,22 @@ def by_platform(arrays: PyTree, cpu: Callable[[], T], plain: Callable[[], T]) ->
     return lax.platform_dependent(cpu=cpu, default=plain)
 
 
+def _explicit_mesh(arrays: PyTree) -> AbstractMesh | None:
+    return next((mesh for mesh in _meshes(arrays) if mesh.explicit_axes), None)
+
+
+def in_mesh_of(arrays: PyTree) -> contextlib.AbstractContextManager[Any]:
+    """Enters the arrays' Explicit mesh, without which JAX cannot `vmap` a loop over its axes."""
+    mesh = _explicit_mesh(arrays)
+    return contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh)
+
+
 def with_auto_axes(function: Callable[..., T], *args: Any) -> T:
     """Calls `function`, whose result is replicated, letting the compiler shard its insides.
 
     Gathers and scatters raise on the Explicit axes of a mesh.
     """
-    mesh = next((mesh for mesh in _meshes(args) if mesh.explicit_axes), None)
+    mesh = _explicit_mesh(args)
     if mesh is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):

@@ -3,6 +3,8 @@
 Passes over the atoms are the whole cost. Each gives four cumulants, which serve twice. Far from
 the root they give a third-order step in log t, inside a bracket. Near it they give a Taylor
 polynomial that is solved in place of a last pass, once its remainder is below rounding error.
+
+Quotients share their reciprocals: on CPU each one that is used twice is a kernel to compile.
 """
 
 from collections.abc import Callable
@@ -109,7 +111,7 @@ def _growth(series: tuple[Array, ...], s: Array) -> Array:
 def _taylor_step(progress: _Progress) -> Array:
     """The small root of the series: its reversion to third order, then a Newton step."""
     slope, second, third = progress.series[:3]
-    x, a, b = progress.shortfall / slope, second / slope, third / slope
+    x, a, b = (value * (1 / slope) for value in (progress.shortfall, second, third))
     s = x * (1 - x * (a - x * (2 * a * a - b)))
     miss = _growth(progress.series, s) - progress.shortfall
     return s - miss / (slope + s * (2 * second + 3 * s * third))
@@ -117,8 +119,8 @@ def _taylor_step(progress: _Progress) -> Array:
 
 def _taylor_suffices(m: Moments, progress: _Progress, height: Array) -> Array:
     """Whether the series' remainder is below rounding error; `height` is the top's exponent."""
-    s = abs(progress.shortfall / m.k2)
-    fourth = jnp.maximum(m.k4 / m.k2 + 3 * m.k2, 1)
+    s = abs(progress.shortfall * (1 / m.k2))
+    fourth = jnp.maximum(m.k4 * (1 / m.k2) + 3 * m.k2, 1)
     width = jnp.maximum(jnp.maximum(height, m.kl), 2 * jnp.sqrt(fourth))
     small = s**4 * width * fourth <= 24 * 16 * jnp.finfo(s.dtype).eps
     centred = m.k1 * m.k1 <= 16 * m.k2  # Otherwise the cumulants have lost digits.
@@ -129,9 +131,10 @@ def _global_step(progress: _Progress) -> Array:
     """A step in log t for log(risen / headroom), which is nearly straight at both ends."""
     risen, headroom, shortfall = progress.risen, progress.headroom, progress.shortfall
     slope, second = progress.series[:2]
-    miss = jnp.log1p(shortfall / risen) - jnp.log1p(-shortfall / headroom)
-    newton = miss / (slope / risen + slope / headroom)
-    bend = newton * (1 + 2 * second / slope - slope / risen + slope / headroom)
+    per_risen, per_headroom = 1 / risen, 1 / headroom
+    miss = jnp.log1p(shortfall * per_risen) - jnp.log1p(-shortfall * per_headroom)
+    newton = miss / (slope * (per_risen + per_headroom))
+    bend = newton * (1 + 2 * second * (1 / slope) + slope * (per_headroom - per_risen))
     # Exact if the slope changes exponentially in log t.
     step = newton * jnp.where((bend > -0.9) & (abs(bend) > 1e-4), jnp.log1p(bend) / bend, 1)
     return jnp.where(step * jnp.sign(shortfall) > 0, step, jnp.sign(shortfall) * jnp.inf)

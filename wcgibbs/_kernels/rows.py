@@ -24,7 +24,7 @@ def _words(column: Array) -> Array:
         unsigned = np.dtype(f"uint{8 * column.dtype.itemsize}")
         bits = lax.bitcast_convert_type(column, unsigned)
         # On the bits, since a comparison of floats would also take denormals for zero.
-        bits = jnp.where(bits << 1 == 0, 0, bits)
+        bits = jnp.where(bits == np.array(-0.0, column.dtype).view(unsigned), 0, bits)
         column = jnp.where(jnp.isnan(column), ~unsigned.type(0), bits)
     if column.dtype.itemsize == 8:
         column = lax.bitcast_convert_type(column, jnp.uint32)
@@ -42,7 +42,7 @@ def _hash(words: Sequence[Array]) -> Array:
     hashes = jnp.zeros(len(words[0]), jnp.uint32)
     for block in words:
         salt = _mix(jnp.arange(1, block.shape[1] + 1, dtype=jnp.uint32) * _GOLDEN)
-        hashes = _mix(hashes + _mix(block ^ salt).sum(1, dtype=jnp.uint32))
+        hashes = _mix(hashes + _mix(block ^ salt[None, :]).sum(1, dtype=jnp.uint32))
     return hashes
 
 

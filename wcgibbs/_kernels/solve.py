@@ -36,7 +36,7 @@ def solve(atoms: Atoms, gamma: Array, rounding: float | None) -> Solution:
 def beta_of(solution: Solution) -> Array:
     t = solution.tilt.t
     interior = (t != 0) & (t != jnp.inf)
-    beta = 1 / jnp.where(interior, t, 1) / lax.stop_gradient(solution.inverse_scale)
+    beta = (1 / jnp.where(interior, t, 1)) * (1 / lax.stop_gradient(solution.inverse_scale))
     return jnp.where(interior, beta, jnp.where(t == 0, jnp.inf, 0))
 
 
@@ -106,7 +106,7 @@ def _tangents(
     log_ratio = log_density(atoms, solution)
     worst = atoms.only_live(jnp.exp(log_reference + log_ratio))
     t = jnp.where(interior, tilt.t, 1)
-    beta = jnp.where(interior, 1 / t / inverse_scale, 0)
+    beta = jnp.where(interior, (1 / t) * (1 / inverse_scale), 0)
     centred = atoms.only_live(_deviations(atoms, solution) - tilt.offset)
     exponent = t * centred
     spread = sum_of(worst * exponent * exponent)  # The tilted variance over beta squared.

@@ -26,11 +26,12 @@ def _as_leaf(leaf: Any, name: str) -> Array:
     if isinstance(leaf, jax.Array):
         return leaf
     array = as_array(leaf, name)
-    if on_host(array) and array.dtype.kind in "iu":
-        narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-        if narrow.dtype != array.dtype and (narrow != array).any():
-            raise ValueError(f"{name} holds integers too large for {narrow.dtype}: enable x64")
-    return jnp.asarray(array)
+    if not on_host(array):
+        return array
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if array.dtype.kind in "iu" and narrow.dtype != array.dtype and (narrow != array).any():
+        raise ValueError(f"{name} holds integers too large for {narrow.dtype}: enable x64")
+    return jnp.asarray(narrow)
 
 
 def as_points(points: PyTree, name: str = "points") -> PyTree:

@@ -1,0 +1,104 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+import wcgibbs as wg
+from tests.oracle import THEORY, brute_force, close, ordered_datasets
+from wcgibbs._generalization import datasets
+
+TYPES = THEORY["types"]
+TABLE = np.array(TYPES["loss_model_by_atom"])
+PRIOR = np.array(TYPES["Q"])
+
+
+def source(masses=TYPES["P_Z"]):
+    return wg.Measure.empirical(np.arange(3), masses)
+
+
+def gibbs(rows):
+    risks = jnp.array(TYPES["loss_model_by_atom"])[:, rows].mean(1)
+    return wg.gibbs_posterior(wg.Measure.empirical(np.arange(4), PRIOR), risks, TYPES["lam"])
+
+
+def favours_the_first(rows):
+    return gibbs(jnp.concatenate([rows[:1], rows[:1], rows]))
+
+
+def expected_for(rows, chances):
+    risks = TABLE[:, np.hstack([rows[:, :1], rows[:, :1], rows])].mean(2).T
+    return brute_force(
+        rows, chances, special.softmax(np.log(PRIOR) - risks / TYPES["lam"], 1), TABLE
+    )
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_the_gibbs_joint(x64, symmetric):
+    joint = wg.Joint.from_algorithm(gibbs, source(), 6, symmetric=symmetric)
+    assert joint.log_weights.shape == (1 if symmetric else 6, 4, 3) and joint.num_samples == 6
+    close(np.exp(joint.average().log_weights[0]), TYPES["joint_W_Zi"], 1e-12)
+    close([joint.gap(TABLE), joint.information], [TYPES["gap"], TYPES["I"]], 1e-12)
+
+
+def test_independent_samples_of_different_laws_in_many_blocks(x64, monkeypatch):
+    monkeypatch.setattr(datasets, "_BLOCK_WORK", 100)
+    laws = np.array([[0.5, 0.5, 0], [0.1, 0.2, 0.7], [0.3, 0.3, 0.4], [0.6, 0.2, 0.2]])
+    joint = wg.Joint.from_algorithm(favours_the_first, [source(law) for law in laws], 4)
+    gap, mutual, _, table = expected_for(*ordered_datasets(laws))
+    close(np.exp(joint.log_weights), table, 1e-12)
+    close([joint.gap(TABLE), joint.information], [gap, mutual], 1e-12)
+
+
+def test_dependent_samples(x64):
+    rows, chances = np.array([[0, 0], [1, 1], [2, 0], [9, 9]]), np.array([0.5, 0.3, 0.2, 0])
+    joint = wg.Joint.from_datasets(
+        favours_the_first, np.arange(3), wg.Measure.empirical(rows, chances)
+    )
+    gap, mutual, _, table = expected_for(rows[:3], chances[:3])
+    close(np.exp(joint.log_weights), table, 1e-12)
+    close([joint.gap(TABLE), joint.information], [gap, mutual], 1e-12)
+    assert (
+        not joint.independent and "mutual information" not in wg.bounds.compare(joint, TABLE).bounds
+    )
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_sampled_datasets(symmetric):
+    options = {"key": jax.random.key(0), "num_datasets": 20_000, "symmetric": symmetric}
+    joint = wg.Joint.from_algorithm(gibbs, source(), 6, **options)
+    close([joint.gap(TABLE), joint.information], [TYPES["gap"], TYPES["I"]], 0.03)
+
+
+def test_tuning_an_algorithm_through_a_bound(x64):
+    symbols = source()
+
+    @jax.jit
+    @jax.value_and_grad
+    def bound(lam):
+        def algorithm(rows):
+            return wg.gibbs_posterior(symbols, (symbols.points - rows.mean()) ** 2, lam)
+
+        return wg.bounds.kl(wg.Joint.from_algorithm(algorithm, symbols, 2, symmetric=True), 1.0)
+
+    close(bound(1.0)[1], (bound(1 + 1e-6)[0] - bound(1 - 1e-6)[0]) / 2e-6, 1e-7)
+
+
+def test_refusals():
+    even = np.log(np.full((1, 2, 2), 0.25))
+    with pytest.raises(ValueError, match="must be a probability"):
+        wg.Joint([0, 1], [0, 1], even + 0.001)
+    with pytest.raises(ValueError, match="agree on the law of W"):
+        wg.Joint([0, 1], [0, 1], np.vstack([even, np.log([[[0.252, 0.25], [0.248, 0.25]]])]))
+    with pytest.raises(ValueError, match=r"shape \(n, 3, 2\)"):
+        wg.Joint([0, 1, 2], [0, 1], even)
+    with pytest.raises(ValueError, match="num_datasets to sample"):
+        wg.Joint.from_algorithm(gibbs, source(), 1000)
+    with pytest.raises(ValueError, match="same points for every dataset"):
+        wg.Joint.from_algorithm(lambda rows: wg.Measure.empirical(rows[:1]), source(), 2)
+    with pytest.raises(ValueError, match="must return a probability"):
+        wg.Joint.from_algorithm(lambda rows: wg.Measure.counting([0, 1]), source(), 2)
+    with pytest.raises(ValueError, match=r"datasets must lie in \[0, 3\)"):
+        wg.Joint.from_datasets(gibbs, np.arange(3), wg.Measure.empirical([[0, 3]]))
+    traced = jax.jit(lambda table: wg.bounds.total_variation(wg.Joint([0, 1], [0, 1], table), 1))
+    assert np.isnan(traced(even + 0.1))

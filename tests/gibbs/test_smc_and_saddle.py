@@ -1,0 +1,109 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import wcgibbs as wg
+from tests.oracle import THEORY, check_derivatives, close, kl
+
+TYPES = THEORY["types"]
+TABLE = np.array(TYPES["loss_model_by_atom"])
+CENTRE, CURVATURE = np.linspace(-2, 2, 10), np.geomspace(0.1, 10, 10)
+
+
+def log_prior(model):
+    return -(model["head"] ** 2 + (model["tail"] ** 2).sum()) / 8
+
+
+def risk(model):
+    return (CURVATURE * (jnp.append(model["head"], model["tail"]) - CENTRE) ** 2).sum() / 2
+
+
+@jax.jit
+def sample_with_slope(lam):
+    draws = 2 * jax.random.normal(jax.random.key(1), (4000, 10))
+
+    def run(lam):
+        models = {"head": draws[:, 0], "tail": draws[:, 1:]}
+        found = wg.gibbs_smc(jax.random.key(0), log_prior, models, risk, lam)
+        return found.log_partition, found
+
+    return jax.grad(run, has_aux=True)(lam)
+
+
+@pytest.mark.parametrize("lam", [10.0, 0.1, 1e-4])
+def test_smc_on_a_conjugate_gaussian(lam):
+    slope, found = sample_with_slope(lam)
+    variance = 1 / (1 / 4 + CURVATURE / lam)
+    mean = variance * CURVATURE / lam * CENTRE
+    points = np.column_stack([found.check().measure.points["head"], found.measure.points["tail"]])
+    close(found.measure.effective_size, 4000, 1e-4)
+    assert (abs(points.mean(0) - mean) < 4 * np.sqrt(variance / 4000)).all()
+    close(points.var(0), variance, 4 * np.sqrt(2 / 4000))
+    widths = lam / CURVATURE
+    evidence = stats.norm.logpdf(CENTRE, 0, np.sqrt(4 + widths)) + np.log(2 * np.pi * widths) / 2
+    close(found.log_partition, evidence.sum(), atol=4 * np.sqrt(0.5 * found.steps / 4000))
+    close(slope, CURVATURE @ (variance + (mean - CENTRE) ** 2) / 2 / lam**2, 0.03)
+
+
+def test_smc_with_a_hard_constraint_and_with_nan():
+    def run(outside):
+        draws = jax.random.normal(jax.random.key(1), (4000,))
+        return wg.gibbs_smc(
+            jax.random.key(0),
+            lambda w: -w * w / 2,
+            draws,
+            lambda w: jnp.where(w > 0, 0, outside),
+            1.0,
+        )
+
+    found = jax.vmap(run)(jnp.array([np.inf, np.nan]))
+    assert found.status.tolist() == [wg.Status.CONVERGED, wg.Status.NONFINITE]
+    close(
+        [found.log_partition[0], found.measure.points[0].mean()],
+        [-np.log(2), np.sqrt(2 / np.pi)],
+        atol=0.05,
+    )
+
+
+def saddle(prior, reference, table, lam, beta):
+    measures = (wg.Measure(np.arange(len(x)), jnp.log(x)) for x in (prior, reference))
+    return wg.saddle_point(*measures, table, lam, beta)
+
+
+def test_reference_saddle(dtype):
+    given = THEORY["saddle"]
+    found = saddle(np.array(TYPES["Q"]), np.array(TYPES["P_Z"]), TABLE, 0.25, 0.25).check()
+    tolerance = 1e-5 if dtype == "float32" else 1e-12
+    close(found.posterior.weights, given["Q"], tolerance)
+    close(found.worst_case.weights, given["P"], tolerance)
+    close(found.value, given["value"], tolerance)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_each_side_is_the_best_response_in_random_games(x64, seed):
+    rng = np.random.default_rng(seed)
+    prior, reference, table = rng.random(4), 2 * rng.random(3), rng.normal(size=(4, 3))
+    lam, beta = 10 ** rng.uniform(-3, 0, 2)
+    found = saddle(prior, reference, table, lam, beta).check()
+    q, p = np.asarray(found.posterior.weights), np.asarray(found.worst_case.weights)
+    close(q, special.softmax(np.log(prior) - table @ p / lam), atol=1e-9)
+    close(p, special.softmax(np.log(reference) + q @ table / beta), atol=1e-9)
+    close(found.value, q @ table @ p + lam * kl(q, prior) - beta * kl(p, reference), atol=1e-12)
+
+
+def test_saddle_derivatives_are_implicit(x64):
+    def outputs(*arguments):
+        found = saddle(*arguments)
+        return found.value, found.posterior.weights, found.worst_case.weights
+
+    check_derivatives(outputs, np.array([0.4, 0.9]), np.array(TYPES["P_Z"]), TABLE[:2], 0.25, 0.5)
+
+
+def test_saddle_statuses():
+    prior, reference = np.array(TYPES["Q"]), np.array(TYPES["P_Z"])
+    assert saddle(prior, reference, TABLE * np.nan, 0.25, 0.25).status == wg.Status.NONFINITE
+    assert saddle(prior * 0, reference, TABLE, 0.25, 0.25).status == wg.Status.INFEASIBLE
+    padded = np.vstack([TABLE[:3], [np.nan] * 3])
+    assert saddle(prior * [1, 1, 1, 0], reference, padded, 0.25, 0.25).posterior.weights[3] == 0

@@ -1,0 +1,132 @@
+"""The public surface, its documentation, the plots and the demo."""
+
+import inspect
+import logging
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from matplotlib import pyplot
+
+import wcgibbs as wg
+from tests.oracle import close
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
+B = np.array([0.0, 1.0, 3.0])
+
+
+def public_objects():
+    for module in (wg, wg.bounds, wg.train, wg.plot):
+        prefix = "" if module is wg else module.__name__.removeprefix("wcgibbs.") + "."
+        for name in module.__all__:
+            yield prefix + name, getattr(module, name)
+
+
+def test_every_public_name_is_documented():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    for name, value in public_objects():
+        assert inspect.getdoc(value), name
+        assert re.search(rf"`{re.escape(name)}[(`]", reference), name
+        if inspect.isclass(value):
+            members = {*vars(value), *getattr(value, "__annotations__", ())}
+            for member in (member for member in members if not member.startswith("_")):
+                assert re.search(rf"[`.]{member}[(`]", reference), f"{name}.{member}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run_and_print_what_they_say(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        with jax.numpy_rank_promotion("allow"):
+            exec(block, scope)
+        printed = capsys.readouterr().out
+        for promised in re.findall(r"# prints: (.*)", block):
+            assert promised in printed
+    pyplot.close("all")
+
+
+def test_importing_touches_no_device_setting_or_extra():
+    program = (
+        "import sys, jax, optax, chex; before = dict(jax.config.values); import wcgibbs;"
+        "assert before == jax.config.values;"
+        "assert not {'matplotlib', 'blackjax', 'ot', 'statsmodels'} & set(sys.modules);"
+        "jax.config.update('jax_num_cpu_devices', 2); print(jax.local_device_count('cpu'))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "2"
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "blackjax", None)
+    with pytest.raises(ImportError, match=r"wcgibbs\[smc\]"):
+        wg.gibbs_smc(jax.random.key(0), jnp.sum, B, jnp.sum, 1.0)
+
+
+def test_a_second_eager_call_compiles_nothing(caplog):
+    data, optimizer = wg.Measure.empirical(B), optax.sgd(0.1)
+
+    def loss(w, z):
+        return (w - z) ** 2
+
+    def algorithm(rows):
+        return wg.gibbs_posterior(data, loss(data.points, rows.mean()), 1.0)
+
+    def calls(gamma):
+        wg.worst_case_risk(B, gamma)
+        wg.decompose_gap(data, wg.type_of(B[:2]), jnp.sin, beta=gamma)
+        wg.gibbs_gap(data, data, loss, 2, gamma)
+        wg.bounds.kl(wg.Joint.from_algorithm(algorithm, data, 2), gamma)
+        wg.train.fit(loss, 0.0, B, optimizer, gamma=gamma, steps=3)
+
+    calls(0.1)
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        calls(0.2)
+    assert not caplog.records
+
+
+def test_new_values_do_not_retrace():
+    chex.clear_trace_counter()
+    function = jax.jit(chex.assert_max_traces(lambda m: wg.tilt(m, m.points, 1.0), 1))
+    twice = function(function(wg.Measure.empirical(B)))
+    close(twice.weights, np.exp(2 * B) / np.exp(2 * B).sum(), 1e-5)
+
+
+def test_plots_draw_the_results():
+    data = wg.Measure.empirical(B)
+    report = wg.audit(B, gammas=[0.2, 5], limit=2, by={"g": ["$a_$", "b", None]})
+    close(wg.plot.risk_curves({"model": report}).lines[0].get_ydata(), [2.131362223527, 3], 1e-6)
+    drawn = wg.plot.concentration(wg.worst_case(data, B, 0.2)).lines[0].get_ydata()
+    close(drawn, [0.63427377, 0.8628147, 1], 1e-5)
+    close(
+        [bar.get_width() + 1 for bar in wg.plot.group_lifts(report).patches],
+        [g.lift for g in report.groups],
+        1e-6,
+    )
+    fit = wg.train.Fit(None, None, np.array([3.0, 2.0, np.nan]), 4, 1)
+    close(wg.plot.history(fit).lines[0].get_ydata(), [3, 2])
+    split = wg.attribute_gap([1, 3, 3, 3], [1, 1, 1, 3], list("abbb"), list("aaab"))
+    assert wg.plot.gap(split).patches[0].get_width() == 1
+    close(wg.plot.gap(split.decomposition).patches[-1].get_width(), 1, 1e-6)
+    gaps = [wg.gibbs_gap(data, data, np.eye(3), 2, lam) for lam in (1.0, 0.1)]
+    close(wg.plot.information(gaps).lines[0].get_xdata(), [0.1, 1], 1e-6)
+    comparison = wg.bounds.Comparison(0.1, {"a": np.inf, "b": 0.5}, {}, [])
+    _, given = pyplot.subplots()
+    assert wg.plot.bounds(comparison, given) is given
+    assert [text.get_text() for text in given.texts] == ["0.5", "inf"]
+    for number in pyplot.get_fignums():
+        pyplot.figure(number).canvas.draw()
+    pyplot.close("all")
+    with pytest.raises(ValueError, match="takes a Comparison"):
+        wg.plot.bounds(report)

@@ -1,0 +1,213 @@
+import cvxpy as cp
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import optimize
+from statsmodels.datasets import fair
+
+import wcgibbs as wg
+from tests.oracle import close, numpy_worst_case
+from wcgibbs import train
+
+
+def design(features):
+    features = (features - features.mean(0)) / features.std(0)
+    return np.column_stack([features, np.ones(len(features))])
+
+
+SURVEY = fair.load_pandas().data
+X = design(SURVEY.drop(columns="rate_marriage").to_numpy())
+Y = SURVEY.rate_marriage.to_numpy()
+START = np.zeros(X.shape[1])
+
+
+def squared(params, point):
+    return (point[0] @ params - point[1]) ** 2
+
+
+def objective(params, x, y, gamma, groups=None):
+    """The risk and its gradient in NumPy."""
+    residuals = x @ np.asarray(params, float) - y
+    if groups is None:
+        risk, _, weights = numpy_worst_case(residuals**2, gamma)
+    else:
+        counts = np.bincount(groups)
+        risk, _, weights = numpy_worst_case(
+            np.bincount(groups, residuals**2) / counts, gamma, counts
+        )
+        weights = (weights / counts)[groups]
+    return risk, 2 * (weights * residuals) @ x
+
+
+def excess(params, x, y, gamma, groups=None):
+    start = np.linalg.lstsq(x, y)[0]
+    best = optimize.minimize(objective, start, (x, y, gamma, groups), jac=True).fun
+    return objective(params, x, y, gamma, groups)[0] - best
+
+
+def adam(rate, steps):
+    return optax.adam(optax.cosine_decay_schedule(rate, steps))
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1])
+def test_minibatches_reach_the_full_data_optimum(rate):
+    found = train.fit(
+        squared, START, (X, Y), adam(rate, 8000), gamma=1.0, steps=8000, batch_size=32
+    )
+    assert -1e-6 < excess(found.check().params, X, Y, 1.0) < 0.005
+    close(found.history[-1], objective(found.params, X, Y, 1.0)[0], 1e-3)
+
+
+def test_a_pool_stands_in_for_large_data_and_keeps_its_outliers():
+    rng = np.random.default_rng(0)
+    x = design(rng.normal(size=(100_003, 3)))
+    y = x[:, 0] + rng.gamma(4, 0.5, len(x))
+    y[-1] += 10
+    found = train.fit(
+        squared, np.zeros(4), (x, y), adam(0.03, 8000), gamma=0.5, steps=8000, batch_size=64
+    )
+    assert excess(found.params, x, y, 0.5) < 0.01
+
+
+@pytest.mark.parametrize(("batch_size", "tolerance"), [(None, 1e-5), (128, 0.005)])
+def test_the_group_ball(batch_size, tolerance):
+    groups = (Y > 3) + 2 * (SURVEY.affairs.to_numpy() > 0)
+    optimizer, steps = (optax.lbfgs(), 40) if batch_size is None else (adam(0.03, 6000), 6000)
+    found = train.fit(
+        squared,
+        START,
+        (X, Y),
+        optimizer,
+        gamma=0.5,
+        steps=steps,
+        batch_size=batch_size,
+        groups=groups,
+    )
+    assert excess(found.params, X, Y, 0.5, groups) < tolerance
+
+
+def test_full_batch_matches_the_exponential_cone_program():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 5))
+    x *= np.sign(2 * x[:, :1] + rng.normal(size=(300, 1)))
+    w, eta, beta = cp.Variable(5), cp.Variable(), cp.Variable(nonneg=True)
+    losses, mass = cp.Variable(300), cp.Variable(300)
+    cone = cp.ExpCone(losses - eta, beta * np.ones(300), mass)
+    constraints = [losses >= cp.logistic(-x @ w), cone, cp.sum(mass) / 300 <= beta]
+    best = cp.Problem(cp.Minimize(eta + 0.1 * beta), constraints).solve(cp.CLARABEL)
+    found = train.fit(
+        lambda w, z: jax.nn.softplus(-z @ w), np.zeros(5), x, optax.lbfgs(), gamma=0.1, steps=60
+    )
+    close(
+        numpy_worst_case(np.logaddexp(0, -x @ np.asarray(found.check().params)), 0.1)[0],
+        best,
+        atol=1e-5,
+    )
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_a_loss_that_turns_nan_ends_the_run_with_the_last_good_parameters(batch_size, capsys):
+    def loss(w, z):
+        return jnp.where(w > 2.5, jnp.nan, z - w)
+
+    options = {"gamma": 0.1, "steps": 10, "batch_size": batch_size, "progress": True}
+    found = train.fit(loss, 0.0, [0.0, 1.0, 2.0], optax.sgd(1.0), **options)
+    assert found.status == wg.Status.NONFINITE and found.steps == 2
+    close(found.params, 2, 1e-5)
+    assert np.isfinite(found.history).tolist() == [True] * 3 + [False] * 7
+    assert "After step 2" in capsys.readouterr().err
+    with pytest.raises(RuntimeError, match="lower the learning rate"):
+        found.check()
+
+
+def test_vmap_over_gamma_and_seeds_with_and_without_a_bar(capsys):
+    optimizer = adam(0.1, 250)
+
+    def run(gamma, key):
+        options = {"steps": 250, "batch_size": 32, "refresh_every": 20, "progress": True}
+        return train.fit(squared, START, (X, Y), optimizer, gamma=gamma, key=key, **options)
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    swept = jax.vmap(run)(jnp.array([0.0, 0.3, -1.0]), keys)
+    assert not capsys.readouterr().err
+    assert swept.status.tolist() == [0, 0, wg.Status.INFEASIBLE] and swept.history.shape == (3, 250)
+    assert excess(swept.params[0], X, Y, 1e-8) < 0.02 and excess(swept.params[1], X, Y, 0.3) < 0.05
+    close(run(0.0, keys[0]).params, swept.params[0], atol=1e-4)
+    assert "250/250" in capsys.readouterr().err
+
+
+def test_an_equinox_model_with_dropout():
+    layers = [eqx.nn.MLP(X.shape[1], 8, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.1)]
+    model = eqx.nn.Sequential([*layers, eqx.nn.Linear(8, "scalar", key=jax.random.key(1))])
+    options = {"gamma": 0.1, "steps": 300, "batch_size": 32, "loss_takes_key": True}
+    found = train.fit(
+        lambda model, z, key: (model(z[0], key=key) - z[1]) ** 2,
+        model,
+        (X, Y),
+        optax.adam(0.03),
+        **options,
+    )
+    assert found.params.layers[1].p == 0.1 and found.history[-50:].mean() < found.history[0] / 5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gamma": -1}, "gamma"),
+        ({"steps": 0}, "steps"),
+        ({"batch_size": 2.5}, "batch_size"),
+        ({"groups": [0, 1]}, "groups must have shape"),
+        ({"refresh_every": 5}, "refresh_every"),
+        ({"optimizer": optax.adam}, "optimizer"),
+        ({"params": 1}, "params"),
+        ({"loss": lambda w, z: jnp.ones(2)}, "one scalar a point"),
+    ],
+)
+def test_refusals(options, message):
+    usual = {
+        "loss": squared,
+        "params": START,
+        "optimizer": optax.sgd(0.1),
+        "gamma": 0.1,
+        "steps": 1,
+    }
+    with pytest.raises(ValueError, match=message):
+        train.fit(data=(X, Y), **{**usual, **options})
+
+
+def test_the_resampler_draws_the_worst_case_and_corrects_for_drift():
+    losses, sampler = np.array([0.0, 1.0, 3.0]), train.resampler(0.2)
+    risk, beta, weights = numpy_worst_case(losses, 0.2)
+    state = sampler.init(losses)
+    rows = sampler.sample(state, jax.random.key(0), 50_000)
+    close(np.bincount(rows) / 50_000, weights, atol=0.01)
+    drift = np.array([0.3, -0.2, 0.1])
+    value, gradient = jax.value_and_grad(lambda x: sampler.loss(state, np.arange(3), x))(
+        losses + drift
+    )
+    close(gradient, np.exp(drift / beta) / np.exp(drift / beta).sum(), 1e-5)
+    close(value, risk + beta * np.log(np.exp(drift / beta).mean()), 1e-5)
+
+
+def test_the_running_state_in_a_loop_of_ones_own():
+    running, optimizer = train.running_risk(0.3), adam(0.02, 4000)
+    data = jnp.asarray(X), jnp.asarray(Y)
+
+    def step(carry, key):
+        params, optimizer_state, state = carry
+        rows = jax.random.randint(key, (32,), 0, len(Y))
+        batch = data[0][rows], data[1][rows]
+        gradient, state = jax.grad(
+            lambda p: running.update(state, squared(p, batch)), has_aux=True
+        )(params)
+        updates, optimizer_state = optimizer.update(gradient, optimizer_state)
+        return (params + updates, optimizer_state, state), None
+
+    start = jnp.asarray(START), optimizer.init(jnp.asarray(START)), running.init()
+    (params, _, state), _ = jax.lax.scan(step, start, jax.random.split(jax.random.key(0), 4000))
+    assert excess(params, X, Y, 0.3) < 0.005
+    value, after = running.update(state, np.full(32, np.nan))
+    assert np.isnan(value) and (after.losses == state.losses).all()
