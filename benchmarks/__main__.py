@@ -64,7 +64,8 @@ def main() -> int:
 
     hardware = machine.describe(options.quick)
     print(
-        f"{hardware['device']} ({hardware['processor']}), {hardware['bytes_per_second'] / 1e9:.1f} GB/s"
+        f"{hardware['device']} ({hardware['processor']}),",
+        f"{hardware['bytes_per_second'] / 1e9:.1f} GB/s",
     )
     if hardware["skipped_peers"]:
         print("Not installed, so skipped:", ", ".join(hardware["skipped_peers"]))

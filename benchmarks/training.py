@@ -104,7 +104,7 @@ def _plain(
 
 
 def minibatch(quick: bool) -> Iterator[Record]:
-    """Times are for an MLP. Errors are the excess risk of a linear model, whose optimum is known."""
+    """Times are for an MLP. Errors are the excess risk of a linear model over its optimum."""
     gamma, steps = 0.5, 1000 if quick else 4000
     optimizer = optax.adam(optax.cosine_decay_schedule(0.01, steps))
     for size in (1000,) if quick else (3500, 33_000, 200_000):

@@ -1,4 +1,4 @@
-"""`python -m wcgibbs.demo`: a plain and a robust model of doctor visits, audited on held-out rows."""
+"""Fits a plain and a robust model of doctor visits, and audits both on held-out rows."""
 
 import argparse
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def _main(arguments: Sequence[str] | None = None) -> None:
     figure = import_extra("matplotlib.figure", "demo").Figure((12, 4.4), layout="constrained")
     train, test, groups = _load()
     print(
-        "RAND Health Insurance Experiment: squared error of a linear model of log(1 + doctor visits),\n"
+        "RAND Health Insurance Experiment: squared error of a linear model of log(1 + visits),\n"
         f"fitted to {len(train[1]):,} rows and audited on {len(test[1]):,} others.\n"
     )
 

@@ -35,12 +35,13 @@ _RULE: dict[str, Any] = {"color": "0.3", "linestyle": "--", "linewidth": 1}
 def risk_curves(curves: RiskCurve | Audit | Mapping[str, Any], ax: "Axes | None" = None) -> "Axes":
     """The worst-case risk against gamma, with hollow marks where the ball is saturated.
 
-    A `RiskCurve` from a `vmap` draws a line a lane. An `Audit` adds its interval and its limit, and,
-    when alone, the risk if only groups shift.
+    A `RiskCurve` from a `vmap` draws a line a lane. An `Audit` adds its interval and its limit,
+    and, when alone, the risk if only groups shift.
     """
     named = _named(curves, (RiskCurve, Audit))
     ax = _axes(ax, r"KL radius $\gamma$", "worst-case risk")
-    radii, limits = [], set()
+    radii = []
+    limits: set[Any] = set()
     for name, result in named:
         curve = result.curve if isinstance(result, Audit) else result
         for label, (gamma, risk, status) in _lanes(name, curve.gamma, curve.risk, curve.status):

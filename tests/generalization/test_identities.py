@@ -1,4 +1,4 @@
-"""The numbered identities of Zou et al., with one side from NumPy and the other from the library."""
+"""The numbered identities of Zou et al., one side from NumPy and the other from the library."""
 
 import numpy as np
 import pytest

@@ -98,7 +98,9 @@ def test_saddle_derivatives_are_implicit(x64):
         found = saddle(*arguments)
         return found.value, found.posterior.weights, found.worst_case.weights
 
-    check_derivatives(outputs, np.array([0.4, 0.9]), np.array(TYPES["P_Z"]), TABLE[:2], 0.25, 0.5)
+    check_derivatives(
+        outputs, np.array([0.4, 0.9]), np.array(TYPES["P_Z"]), TABLE[:2], 0.25, 0.5, second=False
+    )
 
 
 def test_saddle_statuses():

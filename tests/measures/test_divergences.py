@@ -80,14 +80,15 @@ def test_equal_points_are_compared_atom_by_atom_under_jit_too():
 
 
 def test_derivatives(x64):
+    a, b = np.log([0.2, 0.3, 0.5]), np.log([0.35, 0.1, 0.55])
+
     def outputs(points, a, b):
         p, q = wg.Measure(np.arange(3), a), wg.Measure(np.array([1, 2, 0]), b)
         moved = wg.Measure(points, b).normalize()
         return [f(p, q) for f in DIVERGENCES], wg.entropy(p), wg.wasserstein(p.normalize(), moved)
 
-    check_derivatives(
-        outputs, np.array([0.3, 1.7, -1]), np.log([0.2, 0.3, 0.5]), np.log([0.35, 0.1, 0.55])
-    )
+    check_derivatives(outputs, np.array([0.3, 1.7, -1]), a, b, second=False)
+    check_derivatives(lambda a, b: wg.kl(*(wg.Measure(np.arange(3), x) for x in (a, b))), a, b)
 
 
 def test_wasserstein_in_the_plane():

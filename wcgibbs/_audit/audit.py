@@ -39,7 +39,7 @@ def audit(
     """How bad the mean loss can get as the data shifts, and who would bear it. Runs on the host.
 
     Args:
-        losses: One finite loss a row, from any framework, on rows that the model was not trained on.
+        losses: One finite loss a row, from any framework, on rows held out from training.
         gammas: The radii to report; 0.001 to 1 by default.
         limit: A risk that must not be passed. The report then leads with the gamma that reaches it.
         by: Column names mapped to one label a row, or a DataFrame. Labels are of any type and are
@@ -61,11 +61,11 @@ def audit(
         if np.isnan(limit):
             raise ValueError("limit must be a number; got nan")
     crossing = None if by is None else groups.cross(by, live)
-    data = Measure.empirical(losses, shares)
+    data = Measure.empirical(losses, None if weights is None else shares)
 
     curve, effective = _curve(data, losses, gammas)
     generator = host_generator(key)
-    ends = bootstrap.intervals(losses[live], shares[live], gammas, curve.risk, generator)
+    low, high = bootstrap.intervals(losses[live], shares[live], gammas, curve.risk, generator)
 
     breaking = None
     focus = float(min(gammas, key=lambda g: abs(np.log(g / _USUAL_GAMMA)) if g else np.inf))
@@ -91,7 +91,7 @@ def audit(
         mean=float(shares @ losses),
         limit=limit,
         breaking_gamma=breaking,
-        curve=AuditCurve(gammas, curve.risk, curve.beta, curve.status, *ends, effective),
+        curve=AuditCurve(**vars(curve), low=low, high=high, effective_rows=effective),
         group_curve=group_curve,
         gamma=focus,
         groups=found,
@@ -101,7 +101,7 @@ def audit(
     )
 
 
-def _curve(data: Measure, losses: ArrayLike, gammas: np.ndarray) -> tuple[Any, np.ndarray]:
+def _curve(data: Measure, losses: ArrayLike, gammas: np.ndarray) -> tuple[Any, Any]:
     """A `RiskCurve` on the host, and the effective rows. These need a solve for each radius."""
     found = []
     for gamma in gammas:
@@ -109,8 +109,8 @@ def _curve(data: Measure, losses: ArrayLike, gammas: np.ndarray) -> tuple[Any, n
         found.append(
             (worst.risk, worst.beta, worst.status, _effective_rows(_masses(worst.measure)))
         )
-    *columns, effective = map(np.array, zip(*jax.device_get(found), strict=True))
-    return RiskCurve(*(gammas, *columns)), effective
+    columns: list[Any] = [gammas, *map(np.array, zip(*jax.device_get(found), strict=True))]
+    return RiskCurve(*columns[:4]), columns[4]
 
 
 def _masses(measure: Measure) -> np.ndarray:
@@ -139,8 +139,8 @@ def _warnings(
     saturated = [gamma for gamma, status, _ in radii if status == Status.SATURATED]
     if saturated:
         warnings.append(
-            f"The ball is saturated at gamma = {min(saturated):.4g} and above: all the mass is on the "
-            f"largest loss in the sample, {top:.4g}, and the data cannot show anything worse."
+            f"The ball is saturated at gamma = {min(saturated):.4g} and above: all the mass is "
+            f"on the largest loss in the sample, {top:.4g}, and the data can show nothing worse."
         )
     thin = [
         (gamma, left) for gamma, _, left in radii if gamma and left < np.clip(rows / 20, 100, 1000)
@@ -148,13 +148,13 @@ def _warnings(
     if thin:
         gamma, left = min(thin)
         warnings.append(
-            f"At gamma = {gamma:.4g} and above, few rows carry the mass ({left:,.0f} effective rows "
-            "or fewer). There the estimate is biased low, and its interval is too narrow."
+            f"At gamma = {gamma:.4g} and above, few rows carry the mass ({left:,.0f} effective "
+            "rows or fewer). There the estimate is biased low, and its interval is too narrow."
         )
     small = sum(group.rows < _SMALL_GROUP for group in found)
     if small:
         warnings.append(
-            f"{small:,} of {len(found):,} groups have fewer than {_SMALL_GROUP} rows. Their lifts are "
-            "noisy, and the risk when only groups shift is overstated."
+            f"{small:,} of {len(found):,} groups have fewer than {_SMALL_GROUP} rows. Their lifts "
+            "are noisy, and the risk when only groups shift is overstated."
         )
     return warnings

@@ -97,7 +97,7 @@ class Audit(Report):
         return {name: plain(value) for name, value in vars(self).items() if name != "weights"}
 
     def _blocks(self) -> list[str | Table]:
-        blocks = [self._headline(), self._curve_table()]
+        blocks: list[str | Table] = [self._headline(), self._curve_table()]
         if self.groups:
             blocks += [f"Who is up-weighted at gamma = {self.gamma:.4g}:", self._group_table()]
         rows = [[str(r.row), f"{r.loss:.4g}", f"{r.worst_share:.3%}"] for r in self.heaviest_rows]
@@ -109,13 +109,12 @@ class Audit(Report):
         mean = f"The mean loss over {self.rows:,} rows is {self.mean:.4g}."
         if self.breaking_gamma is None:
             return mean
+        limit = f"the limit of {self.limit:g}"
         if math.isinf(self.breaking_gamma):
-            return f"No gamma takes the risk to the limit of {self.limit:g}: no loss is that large. {mean}"
+            return f"No gamma takes the risk to {limit}: no loss is that large. {mean}"
         if self.breaking_gamma == 0:
-            return (
-                f"The risk is already at or past the limit of {self.limit:g}, at gamma = 0. {mean}"
-            )
-        return f"The risk passes the limit of {self.limit:g} at gamma = {self.breaking_gamma:.4g}. {mean}"
+            return f"The risk is already at or past {limit}, at gamma = 0. {mean}"
+        return f"The risk passes {limit} at gamma = {self.breaking_gamma:.4g}. {mean}"
 
     def _curve_table(self) -> Table:
         curve = self.curve

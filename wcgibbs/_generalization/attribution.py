@@ -20,8 +20,8 @@ _CELLS_SHOWN = 12
 class Cell:
     """One cell of a `GapAttribution`. A mean is NaN if that set has no row here.
 
-    `mix` is the change of share times the cell's mean less the overall mean, so it is positive for a
-    hard cell that grew and for an easy one that shrank. `within` is the rest of its part of the gap.
+    `mix` is the change of share times the cell's mean less the overall mean, so it is positive for
+    a hard cell that grew and for an easy one that shrank. `within` is the rest of its part.
     """
 
     test_share: float

@@ -74,7 +74,7 @@ class Datasets(NamedTuple):
 def check_size(
     num_symbols: int, n: int, symmetric: bool, key: Array | None, num_datasets: Any
 ) -> int | None:
-    """`num_datasets` if sampling was asked for; otherwise refuses an enumeration that is too long."""
+    """`num_datasets` if sampling was asked for; otherwise refuses too long an enumeration."""
     if (key is None) != (num_datasets is None):
         raise ValueError("key and num_datasets go together: give both to sample, or neither")
     if num_datasets is not None:

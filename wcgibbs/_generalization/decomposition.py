@@ -22,8 +22,8 @@ from wcgibbs._worst_case.ball import refuse_negative, worst_case_arrays
 from wcgibbs._worst_case.tilting import tilted_log_weights
 
 _ADVICE = {
-    Status.INFEASIBLE: "the ball is empty or a measure's mass is not 1: normalise the measures, and "
-    "use a gamma of at least -log(the reference's mass)"
+    Status.INFEASIBLE: "the ball is empty or a measure's mass is not 1: normalise the measures, "
+    "and use a gamma of at least -log(the reference's mass)"
 }
 
 
@@ -125,8 +125,8 @@ def expected_gap(
     """The risk on `source` less the risk on `train`, averaged over the models of `posterior`.
 
     Each model is decomposed as by `decompose_gap(source, train, ...)`, so at a fixed `gamma` each
-    has its own beta. `loss` is a function `(model, point)`, the `(m, k)` table if the measures share
-    their points, or a tuple with one table for each.
+    has its own beta. `loss` is a function `(model, point)`, the `(m, k)` table if the measures
+    share their points, or a tuple with one table for each.
     """
     posterior, valid = as_probability(posterior, "posterior")
     (source, valid1), (train, valid2) = (
@@ -197,7 +197,10 @@ def _decompose(
         nan_unless(status == Status.CONVERGED, total),
         beta,
         status,
-        *terms,
+        p1_to_worst=terms[0],
+        p2_to_worst=terms[1],
+        p1_to_reference=terms[2],
+        p2_to_reference=terms[3],
         rounding_error=jax.lax.stop_gradient(jnp.finfo(dtype).eps * abs(beta) * size),
     )
 

@@ -12,8 +12,16 @@ from wcgibbs._kernels.divergence import kl_density
 from wcgibbs._kernels.logspace import finite_or_zero, log_add, log_normalize, log_sum_exp
 from wcgibbs._measures.tables import matmul
 
-Algorithm = Callable[[Block], tuple[Array, Array]]
-"""For a block: the `(datasets, m)` log-posteriors, and a statistic of each dataset to average."""
+
+class Outcome(NamedTuple):
+    """For each dataset of a block: the posterior, its log, and a statistic to average."""
+
+    posterior: Array
+    log_posterior: Array
+    statistic: Array
+
+
+Algorithm = Callable[[Block], Outcome]
 
 _NEAR_CAP = 0.7  # As a share of log N.
 _WIDE_BRACKET = 0.5  # In nats, between the plug-in and leave-one-out estimates.
@@ -41,19 +49,24 @@ def _weighted_sums(block: Block, columns: list[Array]) -> Array:
 
 def _exact(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
     def marginal(block: Block) -> tuple[Array, Array]:
-        log_posterior, statistic = algorithm(block)
-        posterior = jnp.exp(log_posterior)
+        posterior, _, statistic = algorithm(block)
         return matmul(jnp.exp(block.log_weights), posterior), _weighted_sums(block, [statistic])
 
     law, (mass, statistic) = datasets.reduce(marginal, work)
     # A model whose mass underflows is not impossible, and adds nothing to either divergence.
-    negligible = law < float(jnp.finfo(law.dtype).tiny) ** 0.75
-    log_law = jnp.log(jnp.where(negligible, 1, law / mass))[None, :]
+    negligible = (law < float(jnp.finfo(law.dtype).tiny) ** 0.75)[None, :]
+    law = jnp.where(negligible, 1, law[None, :] / mass)
+    log_law = jnp.log(law)
 
     def divergences(block: Block) -> Array:
-        log_posterior = jnp.where(negligible[None, :], 0, algorithm(block)[0])
-        forward, backward = kl_density(log_posterior, log_law), kl_density(log_law, log_posterior)
-        return _weighted_sums(block, [forward.sum(1), backward.sum(1)])
+        posterior, log_posterior, _ = algorithm(block)
+        log_posterior = jnp.where(negligible, 0, log_posterior)
+        forward = kl_density(log_posterior, log_law, posterior).sum(1)
+        # The two directions add up to sum (p - q) log(p / q), which costs far less than a KL.
+        ruled_out = log_posterior == -jnp.inf
+        log_ratio = jnp.where(ruled_out, 0, log_posterior - log_law)
+        both = jnp.where(ruled_out, jnp.inf, (posterior - law) * log_ratio).sum(1)
+        return _weighted_sums(block, [forward, jnp.maximum(both - forward, 0)])
 
     means = datasets.reduce(divergences, work).at[0].set(statistic) / mass
     return Information(means, jnp.zeros_like(means), jnp.asarray(False))
@@ -69,7 +82,7 @@ def _estimate(datasets: Datasets, algorithm: Algorithm, work: int) -> Informatio
 
     def shares(block: Block) -> tuple[Array, Array]:
         """For each model, the largest share that one dataset gives it, and all the others'."""
-        joint = block.log_weights[:, None] + algorithm(block)[0]
+        joint = block.log_weights[:, None] + algorithm(block).log_posterior
         first = jnp.arange(len(joint))[:, None] == jnp.argmax(joint, 0)[None, :]
         return jnp.where(first, joint, 0).sum(0), log_sum_exp(jnp.where(first, -jnp.inf, joint), 0)
 
@@ -83,7 +96,7 @@ def _estimate(datasets: Datasets, algorithm: Algorithm, work: int) -> Informatio
     log_law = log_normalize(log_sum)
 
     def terms(block: Block) -> tuple[Array, list[Array]]:
-        log_posterior, statistic = algorithm(block)
+        _, log_posterior, statistic = algorithm(block)
         own = jnp.exp(block.log_weights[:, None] + log_posterior - finite_or_zero(log_sum))
         dominant = own > 0.6  # Taking this share from the sum would leave only rounding error.
         others = jnp.where(

@@ -65,8 +65,8 @@ class Joint:
         table = as_log_weights(log_weights)
         if table.shape[1:] != (num_rows(models), num_rows(data)) or not len(table):
             raise ValueError(
-                f"log_weights must have shape (n, {num_rows(models)}, {num_rows(data)}), for samples, "
-                f"models and data; got shape {table.shape}"
+                f"log_weights must have shape (n, {num_rows(models)}, {num_rows(data)}), for "
+                f"samples, models and data; got shape {table.shape}"
             )
         num_samples = as_count(len(table) if num_samples is None else num_samples, "num_samples")
         if len(table) not in (1, num_samples):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._generalization.datasets import Block, Datasets, datasets_of, listed
-from wcgibbs._generalization.information import information
+from wcgibbs._generalization.information import Outcome, information
 from wcgibbs._kernels.logspace import log_add, log_normalize, log_sum_exp, safe_log
 from wcgibbs._kernels.pytree import Function, PyTree, take
 from wcgibbs._kernels.segments import segment_log_sum_exp
@@ -83,9 +83,11 @@ def _tabulate(
     slices = slices.swapaxes(1, 2)
     slices = log_normalize(slices.reshape(len(slices), -1)).reshape(slices.shape)
 
-    def posteriors_alone(block: Block) -> tuple[Array, Array]:
+    def posteriors_alone(block: Block) -> Outcome:
         log_posteriors = run(block)[0]
-        return log_posteriors, jnp.zeros(len(log_posteriors), log_posteriors.dtype)
+        return Outcome(
+            jnp.exp(log_posteriors), log_posteriors, jnp.zeros_like(log_posteriors[:, 0])
+        )
 
     found = information(datasets, posteriors_alone, work)
     mutual = jnp.where(found.undersampled, jnp.nan, found.means[1])

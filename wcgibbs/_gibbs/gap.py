@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._generalization.datasets import Block, check_size, datasets_of
-from wcgibbs._generalization.information import information
+from wcgibbs._generalization.information import Outcome, information
 from wcgibbs._kernels.inputs import ArrayLike, as_count, as_scalar
-from wcgibbs._kernels.logspace import log_normalize
+from wcgibbs._kernels.logspace import log_normalize, softmax_and_log
 from wcgibbs._kernels.pytree import pytree_dataclass
 from wcgibbs._kernels.status import nan_unless
 from wcgibbs._measures.measure import Measure, as_measure, as_probability
@@ -99,13 +99,15 @@ def _gibbs_gap(
     base = log_normalize(log_prior - (population - jax.lax.stop_gradient(population.min())) / lam)
     centred = (table - population[:, None]).T
 
-    def algorithm(block: Block) -> tuple[Array, Array]:
+    def algorithm(block: Block) -> Outcome:
         optimism = matmul(source[None, :] - block.counts.astype(table.dtype) / n, centred)
-        log_posterior = log_normalize(base[None, :] + optimism / lam)
-        return log_posterior, (jnp.exp(log_posterior) * optimism).sum(1)
+        posterior, log_posterior = softmax_and_log(base[None, :] + optimism * (1 / lam))
+        return Outcome(posterior, log_posterior, (posterior * optimism).sum(1))
 
     datasets = datasets_of(log_source, n, True, key, num_datasets)
     work = sum(table.shape) + (n if datasets.sampled else 0)
     means, stderrs, undersampled = information(datasets, algorithm, work)
     valid = valid & (lam > 0) & jnp.isfinite(table).all() & (log_prior > -jnp.inf).any()
-    return GibbsGap(*nan_unless(valid, means), *stderrs, undersampled, lam, jnp.int32(n))
+    return GibbsGap(
+        *[*nan_unless(valid, means), *nan_unless(valid, stderrs), undersampled, lam, jnp.int32(n)]
+    )

@@ -143,7 +143,7 @@ def _equilibrium(game: _Game, rounding: float) -> tuple[Pair, Array, Array, Arra
 
 
 def _extragradient(game: _Game) -> tuple[Pair, Array]:
-    """Damped best responses with a look-ahead; undamped ones can cycle. Returns the best iterate."""
+    """Damped best responses with a look-ahead, as plain ones cycle. Returns the best iterate."""
     # Twice the widest row, once the columns are centred, bounds every double difference.
     interaction = 2 * jnp.ptp(game.table - game.table.mean(0, keepdims=True), axis=1).max()
     rate = 1 / (1 + interaction / (4 * jnp.sqrt(game.lam) * jnp.sqrt(game.beta)))

@@ -38,7 +38,7 @@ def binned_size(dtype: jnp.dtype) -> int:
 
 
 def compress(atoms: Atoms, summary: Summary) -> Binned:
-    """Bins the atoms in one pass. Bin 0 holds the maximum alone, bin 1 what is too near to split."""
+    """Bins the atoms in one pass. Bin 0 holds the maximum alone, bin 1 all that is nearest it."""
     dtype = atoms.losses.dtype
     info, bits = jnp.finfo(dtype), _bits(dtype)
     integer, dropped = jnp.dtype(f"int{info.bits}"), info.nmant - bits
@@ -78,8 +78,12 @@ def compress(atoms: Atoms, summary: Summary) -> Binned:
         table = _sum_by_bin(bins, columns, num_bins, run)
         if atoms.log_weights is None:
             return table
-        fine = _sum_by_bin(bins, (masses - coarse)[..., None], num_bins, run)
-        return table + jnp.where(order == 0, fine, 0)
+
+        def with_remainders() -> Array:
+            fine = _sum_by_bin(bins, (masses - coarse)[..., None], num_bins, run)
+            return table + jnp.where(order == 0, fine, 0)
+
+        return lax.cond((masses == coarse).all(), lambda: table, with_remainders)
 
     table = by_platform(
         atoms, cpu=lambda: _in_blocks(tabulate, atoms), plain=lambda: tabulate(atoms, True)

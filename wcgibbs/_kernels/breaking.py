@@ -15,7 +15,7 @@ from wcgibbs._kernels.status import Status
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def least_radius(atoms: Atoms, risk: Array, rounding: float) -> Array:
+def least_radius(atoms: Atoms, risk: Array, rounding: float | None) -> Array:
     """The least gamma whose worst-case risk is at least `risk`; inf if there is none."""
     summary = summarize(atoms)
     target = risk * summary.inverse_scale
@@ -30,7 +30,7 @@ def least_radius(atoms: Atoms, risk: Array, rounding: float) -> Array:
 
 @least_radius.defjvp
 def _least_radius_jvp(
-    rounding: float, primals: tuple[Atoms, Array], tangents: tuple[Atoms, Array]
+    rounding: float | None, primals: tuple[Atoms, Array], tangents: tuple[Atoms, Array]
 ) -> tuple[Array, Array]:
     (atoms, risk), (d_atoms, d_risk) = primals, tangents
     gamma = least_radius(atoms, risk, rounding)

@@ -25,13 +25,13 @@ def kl_series(d: Array) -> Array:
     return d * d * series
 
 
-def kl_density(log_p: Array, log_q: Array) -> Array:
+def kl_density(log_p: Array, log_q: Array, p: Array | None = None) -> Array:
     """`p log(p / q) - p + q` for each atom: never negative, and 0 where `p` equals `q`.
 
-    An atom with no mass has a zero derivative in its own log-weight.
+    An atom with no mass has a zero derivative in its own log-weight. Passing `p` saves an `exp`.
     """
     no_p, no_q = log_p == -jnp.inf, log_q == -jnp.inf
-    p, q = jnp.exp(log_p), jnp.exp(log_q)
+    p, q = jnp.exp(log_p) if p is None else p, jnp.exp(log_q)
     d = jnp.where(no_p | no_q, 1, log_p) - jnp.where(no_p | no_q, 0, log_q)
     near = abs(d) < SERIES_RADIUS
     density = jnp.where(near, q * kl_series(jnp.where(near, d, 0)), p * (d - 1) + q)

@@ -97,7 +97,7 @@ def _fold_on_cpu(
         partial = _together(terms(jax.tree.map(view, arrays)), reductions)
         if size >= _LONG:
             return _separately(partial, reductions)
-        if columns > _SHORT:
+        if columns >= _SHORT:
             partial = _together([x.reshape(_VECTOR, -1) for x in partial], reductions)
         return _together(partial, reductions)
 

@@ -54,9 +54,9 @@ def _to_numpy(value: Any, name: str) -> np.ndarray:
         value = value.float() if "bfloat16" in str(value.dtype) else value
     try:
         array = np.asarray(value)
-        if array.dtype == object and hasattr(value, "to_numpy"):  # Nullable pandas columns.
-            if not any(isinstance(item, str | bytes) for item in array.flat):
-                array = value.to_numpy(dtype=float, na_value=np.nan)
+        nullable = array.dtype == object and hasattr(value, "to_numpy")  # From pandas.
+        if nullable and not any(isinstance(item, str | bytes) for item in array.flat):
+            array = value.to_numpy(dtype=float, na_value=np.nan)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers: {error}") from error
     return array

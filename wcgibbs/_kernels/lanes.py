@@ -14,7 +14,7 @@ from jax import Array, lax
 from wcgibbs._kernels.placement import by_platform, in_mesh_of
 from wcgibbs._kernels.pytree import PyTree, take
 
-CHUNK = 2**17
+CHUNK = 2**18
 
 
 def map_lanes(
@@ -27,7 +27,7 @@ def map_lanes(
     def one_lane(lane: list[Array]) -> PyTree:
         own = iter(lane)
         merged = [next(own) if flag else leaf for leaf, flag in zip(leaves, mapped, strict=True)]
-        return function(*structure.unflatten(merged))
+        return function(*jax.tree.unflatten(structure, merged))
 
     def all_at_once() -> PyTree:
         with in_mesh_of(args):

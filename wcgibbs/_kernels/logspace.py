@@ -49,6 +49,19 @@ def log_normalize(log_weights: Array) -> Array:
     return jnp.where(log_weights == -jnp.inf, -jnp.inf, normalized)
 
 
+def softmax_and_log(log_weights: Array) -> tuple[Array, Array]:
+    """Each row's normalised weights and their logs, for one `exp` an entry. Rows need mass."""
+    peak = lax.stop_gradient(log_weights)
+    for _ in range(3):  # Halving first is several times as fast on CPU as one long maximum.
+        half = -(-peak.shape[1] // 2)
+        peak = jnp.maximum(peak[:, :half], peak[:, -half:])
+    shifted = log_weights - peak.max(1, keepdims=True)
+    weights = jnp.exp(shifted)
+    # As a product, since XLA on CPU would compute the `exp` again for a sum.
+    mass = jnp.matmul(weights, jnp.ones_like(weights[0]), precision=lax.Precision.HIGHEST)[:, None]
+    return weights * (1 / mass), shifted - jnp.log(mass)
+
+
 def integrate(log_weights: Array, values: Array) -> Array:
     """`sum(weights * values)` over the last axis, skipping atoms with no mass."""
     values = jnp.where(log_weights == -jnp.inf, 0, values)

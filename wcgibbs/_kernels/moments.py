@@ -43,11 +43,20 @@ def tilted_moments(
     def log_tilted(atoms: Atoms) -> Array:
         return (atoms.log_masses() - summary.log_unit) + exponent(atoms)
 
-    weighted = atoms.log_weights is not None
-    shift = jnp.zeros_like(t)
-    if weighted:  # Equal weights need no shift: the solver keeps every exponent below log(n).
+    def measured_shift() -> Array:
         (peak,) = fold(lambda atoms: [log_tilted(atoms)], atoms, [MAX], atoms.axis_name)
-        shift = jnp.where(abs(peak) < _HEADROOM, 0, peak)
+        return jnp.where(abs(peak) < _HEADROOM, 0, peak)
+
+    # The solver keeps every exponent below the saturating radius, so only very light top atoms
+    # call for a shift, and equal weights never do.
+    weighted = atoms.log_weights is not None
+    shift = no_shift = jnp.zeros_like(t)
+    if weighted:
+        shift = by_platform(
+            atoms,
+            cpu=lambda: lax.cond(summary.limit < _HEADROOM, lambda: no_shift, measured_shift),
+            plain=measured_shift,
+        )
 
     def powers(atoms: Atoms) -> list[Array]:
         u = exponent(atoms)
@@ -69,7 +78,7 @@ def tilted_moments(
         return [*sums, sums[0] * jnp.nan]
 
     # On CPU the excess is a third of the pass. Short lanes run vmapped, where both branches would.
-    if radius is None or atoms.losses.size <= CHUNK:
+    if radius is None or atoms.losses.size <= CHUNK // 2:
         tilted, *sums, excess = careful()
     else:
         tilted, *sums, excess = by_platform(

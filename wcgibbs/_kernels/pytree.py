@@ -22,7 +22,7 @@ def assemble(cls: type[T], **fields: Any) -> T:
     return instance
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, eq_default=False)
 def pytree_dataclass(cls: type[T]) -> type[T]:
     """Makes `cls` a frozen dataclass and registers it with JAX.
 

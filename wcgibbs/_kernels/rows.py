@@ -75,4 +75,4 @@ def first_occurrence(columns: Sequence[Array]) -> Array:
         return jnp.where((first < 0) & same, head, first), salt + _GOLDEN
 
     unmatched = jnp.full_like(hashes, -1, jnp.int32)
-    return lax.while_loop(lambda state: (state[0] < 0).any(), claim, (unmatched, np.uint32(0)))[0]
+    return lax.while_loop(lambda state: (state[0] < 0).any(), claim, (unmatched, jnp.uint32(0)))[0]

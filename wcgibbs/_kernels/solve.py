@@ -70,19 +70,23 @@ def _solve_jvp(
     rounding: float | None, primals: tuple[Atoms, Array], tangents: tuple[Atoms, Array]
 ) -> tuple[Solution, Solution]:
     atoms, gamma = primals
-    d_atoms, d_gamma = tangents
+    d_atoms = tangents[0]
     solution = solve(atoms, gamma, rounding)
-    d_losses, d_log_weights, d_gamma = map(_nonzero, (d_atoms.losses, d_atoms.log_weights, d_gamma))
+    d_losses, d_log_weights, d_gamma = map(
+        _nonzero, (d_atoms.losses, d_atoms.log_weights, tangents[1])
+    )
 
     def at_radius(pair: tuple[Solution, Array | None]) -> tuple[Array, Tilt, Array]:
         return _tangents(atoms, pair[0], d_losses, d_log_weights, pair[1], rounding is None)
 
     if gamma.ndim:  # One radius at a time, and recomputed in reverse, so memory stays at n.
-        d_solution = lax.map(jax.checkpoint(at_radius), (solution, d_gamma))
+        d_risk, d_tilt, d_log_mass = lax.map(jax.checkpoint(at_radius), (solution, d_gamma))
     else:
-        d_solution = at_radius((solution, d_gamma))
-    no_tangent = np.zeros(solution.status.shape, jax.dtypes.float0)
-    return solution, Solution(*d_solution, jnp.zeros_like(solution.risk), no_tangent, no_tangent)
+        d_risk, d_tilt, d_log_mass = at_radius((solution, d_gamma))
+    no_tangent: Any = np.zeros(solution.status.shape, jax.dtypes.float0)
+    return solution, Solution(
+        d_risk, d_tilt, d_log_mass, jnp.zeros_like(solution.risk), no_tangent, no_tangent
+    )
 
 
 def _tangents(

@@ -51,7 +51,7 @@ def first_status(*cases: tuple[jax.Array, Status | jax.Array]) -> jax.Array:
     return status
 
 
-def nan_unless(valid: jax.Array, value: jax.Array) -> jax.Array:
+def nan_unless(valid: jax.Array | bool, value: jax.Array) -> jax.Array:
     """`value`, or NaN. A product, as `jnp.where` would leave a plausible gradient of zero."""
     return value * jnp.where(valid, 1, jnp.nan).astype(value.dtype)
 

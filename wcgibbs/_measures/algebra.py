@@ -43,7 +43,7 @@ class Union(NamedTuple):
 
 def _check_comparable(supports: Sequence[PyTree]) -> None:
     kinds = [jax.tree.map(lambda leaf: leaf.shape[1:], points) for points in supports]
-    structures = [jax.tree.structure(points) for points in supports]
+    structures: list[object] = [jax.tree.structure(points) for points in supports]
     if any(s != structures[0] for s in structures) or any(
         jax.tree.leaves(kind) != jax.tree.leaves(kinds[0]) for kind in kinds
     ):
@@ -155,7 +155,7 @@ def _mix(log_weights: Array, log_shares: Array) -> Array:
 
 
 def product(p: Measure, q: Measure) -> Measure:
-    """The product measure. Its points are pairs `(p's point, q's point)`, with q's varying fastest."""
+    """The product measure. Its points are pairs `(p's, q's)`, with q's varying fastest."""
     p, q = as_measure(p, "p"), as_measure(q, "q")
     left = jax.tree.map(lambda leaf: jnp.repeat(leaf, q.size, axis=0), p.points)
     right = jax.tree.map(lambda x: jnp.tile(x, (p.size,) + (1,) * (x.ndim - 1)), q.points)

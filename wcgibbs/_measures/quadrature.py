@@ -62,5 +62,5 @@ def _grid(family: str, centre: HostOrDevice, scale: HostOrDevice, num: int) -> t
     nodes, log_weights = _rule(family, num)
     index = np.indices((num,) * dimension).reshape(dimension, -1).T
     points = jnp.asarray(centre.reshape(1, -1) + scale.reshape(1, -1) * nodes[index])
-    log_weights = nan_unless(jnp.all(scale > 0), jnp.asarray(log_weights[index].sum(1)))
-    return (points if centre.ndim else points[:, 0]), log_weights
+    products = nan_unless(jnp.all(scale > 0), jnp.asarray(log_weights[index].sum(1)))
+    return (points if centre.ndim else points[:, 0]), products

@@ -19,7 +19,7 @@ from wcgibbs._kernels.logspace import log_normalize, snap
 from wcgibbs._kernels.pytree import pytree_dataclass
 from wcgibbs._kernels.solve import beta_of, log_density, solve
 from wcgibbs._kernels.status import nan_unless, raise_on_failure
-from wcgibbs._measures.measure import Loss, Measure, as_atoms, as_measure, reweighted, rounding_of
+from wcgibbs._measures.measure import Loss, Measure, as_ball, reweighted
 
 
 @pytree_dataclass
@@ -75,10 +75,10 @@ def worst_case(reference: Measure, loss: Loss, gamma: ArrayLike) -> WorstCase:
     >>> print(f"{worst.risk:.4f} {worst.beta:.4f}", worst.measure.weights)
     2.1314 1.9593 [0.137 0.229 0.634]
     """
-    atoms = as_atoms(as_measure(reference, "reference"), loss)
+    atoms, rounding = as_ball(reference, loss)
     gamma = as_scalar(gamma, "gamma")
     refuse_negative(gamma, "gamma", reference)
-    log_weights, *scalars = worst_case_arrays(atoms, gamma, rounding_of(reference))
+    log_weights, *scalars = worst_case_arrays(atoms, gamma, rounding)
     return WorstCase(reweighted(reference, log_weights), *scalars)
 
 
@@ -101,10 +101,10 @@ def risk_curve(reference: Measure, loss: Loss, gammas: ArrayLike) -> RiskCurve:
     >>> print(risk_curve(Measure.empirical([0.0, 1.0, 3.0]), lambda z: z, [0, 0.2, 5]).risk)
     [1.333 2.131 3.   ]
     """
-    atoms = as_atoms(as_measure(reference, "reference"), loss)
+    atoms, rounding = as_ball(reference, loss)
     gammas = as_radii(gammas)
     refuse_negative(gammas, "gammas", reference)
-    return curve_of(atoms, gammas, rounding_of(reference))
+    return _curve(atoms, gammas, rounding)
 
 
 def as_radii(gammas: ArrayLike) -> HostOrDevice:
@@ -115,7 +115,7 @@ def as_radii(gammas: ArrayLike) -> HostOrDevice:
 
 
 @jax.jit(static_argnums=2)
-def curve_of(atoms: Atoms, gammas: Array, rounding: float | None) -> RiskCurve:
+def _curve(atoms: Atoms, gammas: Array, rounding: float | None) -> RiskCurve:
     gammas = gammas.astype(atoms.losses.dtype)
     solution = solve(atoms, gammas, rounding)
     return RiskCurve(gammas, solution.risk, beta_of(solution), solution.status)
@@ -129,12 +129,12 @@ def breaking_gamma(reference: Measure, loss: Loss, risk: ArrayLike) -> Array:
     >>> print(f"{breaking_gamma(Measure.empirical([0.0, 1.0, 3.0]), lambda z: z, 2.1313622):.4f}")
     0.2000
     """
-    atoms = as_atoms(as_measure(reference, "reference"), loss)
-    return _breaking_gamma(atoms, as_scalar(risk, "risk"), rounding_of(reference))
+    atoms, rounding = as_ball(reference, loss)
+    return _breaking_gamma(atoms, as_scalar(risk, "risk"), rounding)
 
 
 @jax.jit(static_argnums=2)
-def _breaking_gamma(atoms: Atoms, risk: Array, rounding: float) -> Array:
+def _breaking_gamma(atoms: Atoms, risk: Array, rounding: float | None) -> Array:
     return least_radius(atoms, risk.astype(atoms.losses.dtype), rounding)
 
 

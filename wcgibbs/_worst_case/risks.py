@@ -139,7 +139,7 @@ def gather_atoms(
     """Checks the arguments that the risks share. The weights and the mask are not yet broadcast."""
     losses = as_floats(losses, "losses")
     try:
-        axes = normalize_axis_tuple(range(losses.ndim) if axis is None else axis, losses.ndim)  # type: ignore[arg-type]
+        axes = normalize_axis_tuple(range(losses.ndim) if axis is None else axis, losses.ndim)
     except (TypeError, ValueError) as error:
         raise ValueError(f"axis {axis!r} does not fit losses of shape {losses.shape}") from error
     reduced = tuple(losses.shape[i] for i in axes)

@@ -33,7 +33,7 @@ def _log_partition(atoms: Atoms, t: Array, rounding: float) -> Array:
 
 
 def tilt(reference: Measure, loss: Loss, beta: ArrayLike) -> Measure:
-    """The probability measure whose density against `reference` is `exp(loss / beta - J(1 / beta))`.
+    """The probability measure with density `exp(loss / beta - J(1 / beta))` against `reference`.
 
     A negative `beta` favours low losses, `beta = inf` normalises the reference, and `beta = 0`
     conditions it on its largest loss. An infinite loss that the tilt shuns gets no mass. If there

@@ -35,7 +35,7 @@ def kl(joint: Joint, sigma: ArrayLike, *, individual: bool = False) -> Array:
     """`sqrt(2 sigma^2 KL(average joint || product))`, for a loss sub-Gaussian under the product.
 
     A loss within `[a, b]` has `sigma = (b - a) / 2` under every law. With `individual` it is the
-    ISMI bound, the mean over samples of `sqrt(2 sigma^2 I(W; Z_i))`; neither form is always tighter.
+    ISMI bound, the mean over samples of `sqrt(2 sigma^2 I(W; Z_i))`; neither is always tighter.
 
     >>> import numpy as np
     >>> print(f"{kl(Joint([0, 1], [0, 1], np.log([[[0.4, 0.1], [0.1, 0.4]]])), 0.5):.3f}")

@@ -90,8 +90,8 @@ def fit(
         groups: One integer a row. If given, only the mix of groups may shift.
         num_groups: A bound on `groups`; needed only if they are traced.
         refresh_every: For minibatches without groups: the steps between solves on all the data.
-            By default it is 100, and data of more than `max(8192, 64 * batch_size)` rows is stood in
-            for by a rotating pool of that size, so that the cost does not grow with the data.
+            By default it is 100, and data of more than `max(8192, 64 * batch_size)` rows is
+            represented by a rotating pool of that size, so the cost does not grow with the data.
         key: Seeds the batches and the loss; a fixed seed by default.
         loss_takes_key: Whether `loss` is `(params, point, key) -> scalar`, as for dropout.
         progress: Whether to show a bar; by default in a terminal or notebook. Never when traced.

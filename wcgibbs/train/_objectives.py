@@ -95,8 +95,8 @@ class Resampling:
     """Draws batches from the worst case of all the rows, or of a pool that stands for them.
 
     A pool bounds the cost of a refresh whatever the size of the data. It takes one row from each
-    stretch of `stride` rows, by turns, so that `stride` refreshes visit every row. It also keeps the
-    rows of largest loss so far: a sample would mostly miss them, and they may carry the worst case.
+    stretch of `stride` rows, by turns, so that `stride` refreshes visit every row. It also keeps
+    the rows of largest loss so far, which a sample would mostly miss and which may carry the mass.
     """
 
     problem: Problem

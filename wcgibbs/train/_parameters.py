@@ -44,4 +44,4 @@ def split(params: PyTree) -> tuple[PyTree, Untrained]:
         others.append(None if is_array else leaf)
     if all(leaf is None for leaf in trained):
         raise ValueError(f"params must hold at least one floating-point array; got {structure}")
-    return structure.unflatten(trained), Untrained(fixed, tuple(others), structure)
+    return jax.tree.unflatten(structure, trained), Untrained(fixed, tuple(others), structure)

@@ -56,8 +56,8 @@ class Resampler:
     def loss(self, state: ResamplerState, rows: ArrayLike, losses: ArrayLike) -> Array:
         """Estimates the whole dataset's worst-case risk from the present `losses` of `rows`.
 
-        Its gradient weighs the rows by `softmax((loss now - loss at the refresh) / beta)`. It is NaN
-        if the refresh failed.
+        Its gradient weighs the rows by `softmax((loss now - loss at the refresh) / beta)`. It is
+        NaN if the refresh failed.
         """
         losses, rows = as_batch(losses, "losses"), as_array(rows, "rows")
         require_shape(rows, losses.shape, "rows", "one entry a loss")

@@ -1,6 +1,6 @@
 """Robust objectives that carry a running state, for data that is never passed over whole."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from wcgibbs._kernels.status import Status, nan_unless
 from wcgibbs._worst_case.ball import worst_case_arrays
 from wcgibbs.train._resampling import as_batch
 
+State = TypeVar("State")
 _SHARE_MEMORY = 32  # Shares do not move with the model, so they are averaged this much longer.
 
 
@@ -21,7 +22,7 @@ class WindowState(NamedTuple):
     """The most recent losses, newest first, and how many of them are real."""
 
     losses: Array
-    count: Array
+    filled: Array
 
 
 class GroupState(NamedTuple):
@@ -90,7 +91,7 @@ def _worst_case(atoms: Atoms, gamma: Array) -> tuple[Array, Array]:
     return jnp.exp(log_weights), nan_unless(status <= Status.SATURATED, risk)
 
 
-def _finish(loss: Array, updated: NamedTuple, state: NamedTuple) -> tuple[Array, NamedTuple]:
+def _finish(loss: Array, updated: State, state: State) -> tuple[Array, State]:
     updated = jax.tree.map(
         lambda new, old: lax.stop_gradient(new).astype(old.dtype), updated, state
     )
@@ -101,7 +102,7 @@ def _finish(loss: Array, updated: NamedTuple, state: NamedTuple) -> tuple[Array,
 def _update_window(state: WindowState, losses: Array, gamma: Array) -> tuple[Array, WindowState]:
     size, window = len(losses), len(state.losses)
     recent = jnp.concatenate([losses, state.losses.astype(losses.dtype)])
-    count = state.count + size
+    count = state.filled + size
     weights, risk = _worst_case(Atoms(recent, mask=jnp.arange(len(recent)) < count), gamma)
     # The batch is `size / count` of the window, so its weights are scaled up to stand for all.
     change = (
