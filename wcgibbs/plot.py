@@ -88,6 +88,8 @@ def concentration(
         for label, (row,) in _lanes(name, weights):
             carried = np.cumsum(np.sort(row.astype(float))[::-1])
             count = np.unique(np.geomspace(1, len(row), _POINTS).round().astype(int))
+            if isinstance(result, Audit):
+                label = label or rf"worst case at $\gamma$ = {result.gamma:.3g}"
             ax.plot(count / len(row), carried[count - 1] / carried[-1], label=label)
             longest = max(longest, len(row))
     equal = np.geomspace(1 / longest, 1, _POINTS)
@@ -257,5 +259,5 @@ def _rows(ax: "Axes", names: list[str]) -> np.ndarray:
 
 def _legend(ax: "Axes") -> "Axes":
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False)
+        ax.legend(edgecolor="none", framealpha=0.85)
     return ax

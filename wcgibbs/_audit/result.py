@@ -39,7 +39,8 @@ class Group:
 
     @property
     def name(self) -> str:
-        return ", ".join(f"{show(column)}={show(label)}" for column, label in self.labels.items())
+        parts = [f"{show(column)}={show(label)}" for column, label in self.labels.items()]
+        return (", " if sum(map(len, parts)) < 36 else ",\n").join(parts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -67,8 +67,8 @@ class GapAttribution(Report):
         ]
         header = ["cell", "train share", "test share", "train loss", "test loss", "mix", "within"]
         return [
-            f"Gap {self.gap:.4g} = {self.mix:.4g} from the mix of {len(cells):,} cells "
-            f"+ {self.within:.4g} within them. Shuffled cells give a mix of {low:.3g} to "
+            f"The gap of {self.gap:.4g} is {self.mix:.4g} from the mix of {len(cells):,} cells "
+            f"and {self.within:.4g} within them. Shuffled cells give a mix of {low:.3g} to "
             f"{high:.3g} (central 95%; p = {self.p_value:.2g}).",
             Table(header, rows, "<>>>>>>"),
         ]
