@@ -122,3 +122,15 @@ def test_cells_of_any_type():
     assert "(missing)" in str(found) and "<b>" not in found._repr_html_()
     with pytest.raises(ValueError, match=r"train_losses.*row 1 \(nan\)"):
         wg.attribute_gap([1], [1, np.nan], [0], [0, 0])
+
+
+def test_a_constant_in_the_loss_costs_no_digits_and_hides_no_conflict():
+    skewed, losses = wg.Measure.empirical(TEST.points, [1, 2, 3]), TEST.points + 1e6
+    close(wg.decompose_gap(skewed, TEST, losses, beta=1.0).gap, 0.5, 1e-5)
+    with pytest.raises(ValueError, match="different values"):
+        wg.decompose_gap(TEST, TEST, ([5, 7, 1e4], [0, 1, 1e4]), beta=1.0)
+
+
+def test_dates_of_two_resolutions_are_the_same_cells():
+    days = np.array(["2020-01-01", "2020-01-02"], "datetime64[us]")
+    assert len(wg.attribute_gap([1, 2], [0, 2], days, days.astype("datetime64[ns]")).by_cell) == 2

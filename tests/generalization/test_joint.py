@@ -102,3 +102,12 @@ def test_refusals():
         wg.Joint.from_datasets(gibbs, np.arange(3), wg.Measure.empirical([[0, 3]]))
     traced = jax.jit(lambda table: wg.bounds.total_variation(wg.Joint([0, 1], [0, 1], table), 1))
     assert np.isnan(traced(even + 0.1))
+
+
+def test_the_information_of_a_deterministic_algorithm_has_a_gradient():
+    def copy(rows):
+        return wg.Measure(np.arange(3), jnp.log(jax.nn.one_hot(rows[0], 3)))
+
+    masses = np.array(TYPES["P_Z"])
+    gradient = jax.jit(jax.grad(lambda w: wg.Joint.from_algorithm(copy, source(w), 2).information))
+    close(gradient(masses), masses @ np.log(masses) - np.log(masses), 1e-4)

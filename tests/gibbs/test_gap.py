@@ -163,3 +163,11 @@ def test_sampled_derivatives_estimate_the_exact_ones():
     arguments = jnp.array(TYPES["P_Z"]), 0.25
     sampled = jax.grad(total, (0, 1))(*arguments, key=jax.random.key(0), num_datasets=200_000)
     close(np.hstack(sampled), np.hstack(jax.grad(total, (0, 1))(*arguments)), atol=0.03)
+
+
+def test_a_massless_model_beside_a_large_constant():
+    table = np.vstack([np.round(8 * TABLE) + 1e5, [np.nan] * 3])
+    rows, chances = ordered_datasets(np.tile(TYPES["P_Z"], (6, 1)))
+    posteriors = special.softmax(np.log(TYPES["Q"]) - table[:4, rows].mean(2).T / 0.3, 1)
+    found = wg.gibbs_gap(on_range([*TYPES["Q"], 0]), on_range(TYPES["P_Z"]), table, 6, 0.3)
+    close(triple(found), brute_force(rows, chances, posteriors, table[:4] - 1e5)[:3], 1e-4)

@@ -202,4 +202,30 @@ def test_every_kernel_lowers_for_cuda_without_a_callback():
             wg.bounds.wasserstein(joint, 1.0),
         )
 
-    assert "callback" not in lowered_for_cuda(everything, LOSSES, LOSSES[:12].reshape(4, 3))
+    module = lowered_for_cuda(everything, LOSSES, LOSSES[:12].reshape(4, 3))
+    assert "stablehlo.while" in module and not re.search(r"custom_call @\w*callback", module)
+
+
+def test_shard_map_over_a_parameter():
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    coin, table = wg.Measure.empirical([0.0, 1.0]), 1 - np.eye(2)
+
+    def outputs(gamma):
+        slope = jax.grad(wg.worst_case_risk, 1)(LOSSES[:8], gamma[0])
+        value = wg.saddle_point(coin, coin, table, gamma[0], 1.0).value
+        found = wg.gibbs_gap(coin, coin, table, 200_000, gamma[0])
+        return jnp.stack([slope, value, found.gap])[None]
+
+    found = jax.jit(jax.shard_map(outputs, mesh=mesh, in_specs=P("data"), out_specs=P("data")))(
+        GAMMAS
+    )
+    expected = [[numpy_worst_case(LOSSES[:8], g)[1], 0.5, 1 / (8e5 * g)] for g in GAMMAS]
+    close(found, expected, 5e-3)
+
+
+def test_matching_sharded_supports(mesh):
+    def outputs(points):
+        data = wg.Measure.empirical(points)
+        return wg.type_of(points).effective_size, wg.total_variation(data, data.merge())
+
+    close(jax.jit(outputs)(place(np.arange(8.0) % 4, mesh, "data")), [4, 0.5], 1e-6)

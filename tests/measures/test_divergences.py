@@ -99,3 +99,13 @@ def test_wasserstein_in_the_plane():
         jax.jit(wg.wasserstein)(p, q)
     with pytest.raises(ValueError, match="same positive mass"):
         wg.wasserstein(p, wg.Measure.counting(jnp.asarray(points[1])))
+
+
+def test_wasserstein_far_from_the_origin():
+    bulk, far = (
+        wg.Measure.empirical(np.arange(1000) / 1e3),
+        wg.Measure.empirical([0.5, 1e8], [1, 1e-30]),
+    )
+    close(wg.wasserstein(bulk, far), 0.25, 1e-5)
+    before, after = (wg.Measure.empirical(1_700_000_000 + np.array(x)) for x in ([0, 10], [20, 30]))
+    close(wg.wasserstein(before, after), 20, 1e-6)

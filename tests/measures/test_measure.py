@@ -145,3 +145,19 @@ def test_grids_and_their_derivatives(x64):
     line = wg.Measure.lebesgue(-20, 20, 200)
     normal = line.reweight(stats.norm(0, 2).logpdf(line.points))
     close(wg.entropy(normal, line), stats.norm(0, 2).entropy(), 1e-10)
+
+
+def test_a_float32_probability_stays_one_beside_float64(x64):
+    narrow = wg.Measure.empirical(np.arange(3.0), jnp.array([1, 2, 4], "float32"))
+    wide = wg.Measure.empirical(np.arange(3.0))
+    for m in (wg.mixture([narrow, wide]), wg.product(narrow, wide), narrow.reweight(np.zeros(3))):
+        assert m.log_weights.dtype == np.float64 and m.log_mass == 0
+
+
+def test_type_of_sees_digits_that_float32_drops():
+    close(wg.type_of(1.7e9 + np.array([0, 1, 0, 2])).weights, [0.5, 0.25, 0, 0.25], 1e-6)
+
+
+def test_empty_branches_and_lists_of_traced_scalars():
+    assert wg.Measure.empirical([(np.ones((3, 2)), np.ones(3)), ()]).size == 3
+    close(jax.grad(lambda a: wg.Measure.empirical([a, 1.0]).expect(lambda z: z))(1.0), 0.5, 1e-6)

@@ -211,3 +211,19 @@ def test_the_running_state_in_a_loop_of_ones_own():
     assert excess(params, X, Y, 0.3) < 0.005
     value, after = running.update(state, np.full(32, np.nan))
     assert np.isnan(value) and (after.losses == state.losses).all()
+
+
+def test_accumulated_steps_at_an_infinite_radius():
+    optimizer = optax.MultiSteps(optax.sgd(1.0), 2)
+    found = train.fit(
+        lambda w, z: z - w, 0.0, [0.0, 3.0], optimizer, gamma=np.inf, steps=4, batch_size=2
+    )
+    close(found.check().history, [3, 3, 2, 2], 1e-6)
+
+
+def test_the_running_risk_has_beta_for_its_slope_in_gamma():
+    def risk(gamma):
+        running = train.running_risk(gamma, window=4)
+        return running.update(running.init(), [0.0, 1.0, 3.0])[0]
+
+    close(jax.grad(risk)(0.2), 1.95931413, 1e-5)

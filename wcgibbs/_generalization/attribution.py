@@ -112,7 +112,7 @@ def attribute_gap(
         as_labels(test_cells, "test_cells", len(losses[0])),
         as_labels(train_cells, "train_cells", len(losses[1])),
     ]
-    if columns[0].dtype != columns[1].dtype:
+    if columns[0].dtype.kind != columns[1].dtype.kind:
         columns = [column.astype(object) for column in columns]
     codes, labels = encode(np.concatenate(columns))
     cells = np.split(codes, [len(losses[0])])

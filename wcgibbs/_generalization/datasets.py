@@ -60,7 +60,7 @@ class Datasets(NamedTuple):
         if num_blocks == 1:
             return one_block(jnp.int32(0))
         shapes = jax.eval_shape(one_block, jnp.int32(0))
-        start = jax.tree.map(lambda x: jnp.full(x.shape, identity, x.dtype), shapes)
+        start = jax.tree.map(lambda x: jnp.full_like(x, identity), shapes)
         merge = combine or (lambda a, b: jax.tree.map(jnp.add, a, b))
 
         def over(part: Callable[[Array], PyTree], indices: Array) -> PyTree:

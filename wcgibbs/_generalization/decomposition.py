@@ -12,7 +12,7 @@ from wcgibbs._generalization.support import on_common_support
 from wcgibbs._kernels.atoms import Atoms
 from wcgibbs._kernels.divergence import kl
 from wcgibbs._kernels.inputs import ArrayLike, HostOrDevice, as_scalar
-from wcgibbs._kernels.logspace import integrate, log_add
+from wcgibbs._kernels.logspace import finite_or_zero, integrate, log_add, log_sum_exp, promote
 from wcgibbs._kernels.pytree import pytree_dataclass
 from wcgibbs._kernels.status import Status, first_status, nan_unless, raise_on_failure
 from wcgibbs._measures.measure import Measure, as_measure, as_probability, evaluate, rounding_of
@@ -166,7 +166,7 @@ def _decompose(
 ) -> GapDecomposition:
     dtype = jnp.result_type(losses, *log_weights)
     losses = losses.astype(dtype)
-    p1, p2, *given = (x.astype(dtype) for x in log_weights)
+    p1, p2, *given = (promote(x, dtype) for x in log_weights)
     reference = given[0] if given else log_add(p1, p2) - math.log(2)
     atoms = Atoms(losses, reference)
     if beta is None:
@@ -180,7 +180,7 @@ def _decompose(
             (jnp.isinf(beta), Status.REFERENCE),
             (beta == 0, Status.SATURATED),
         )
-    gap = nan_unless(normalized, integrate(p1, losses) - integrate(p2, losses))
+    gap = nan_unless(normalized, _difference(p1, p2, losses))
     outside = (reference == -jnp.inf) & (jnp.maximum(p1, p2) > -jnp.inf)
     status = first_status(
         (jnp.isnan(p1).any() | jnp.isnan(p2).any(), Status.NONFINITE),
@@ -203,6 +203,14 @@ def _decompose(
         p2_to_reference=terms[3],
         rounding_error=jax.lax.stop_gradient(jnp.finfo(dtype).eps * abs(beta) * size),
     )
+
+
+def _difference(log_p1: Array, log_p2: Array, losses: Array) -> Array:
+    """A constant in the loss cancels between probabilities, so it should not cost digits."""
+    level = finite_or_zero(jax.lax.stop_gradient(integrate(log_p2, losses)))
+    imbalance = log_sum_exp(log_p1) - log_sum_exp(log_p2)  # Counts as 0, but has a derivative.
+    centred = integrate(log_p1, losses - level) - integrate(log_p2, losses - level)
+    return centred + level * (imbalance - jax.lax.stop_gradient(imbalance))
 
 
 @jax.jit(static_argnums=6)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from wcgibbs._generalization.datasets import Block, Datasets
 from wcgibbs._kernels.divergence import kl_density
-from wcgibbs._kernels.logspace import finite_or_zero, log_add, log_normalize, log_sum_exp
+from wcgibbs._kernels.logspace import finite_or_zero, integrate, log_add, log_normalize, log_sum_exp
 from wcgibbs._measures.tables import matmul
 
 
@@ -42,9 +42,13 @@ def information(datasets: Datasets, algorithm: Algorithm, work: int) -> Informat
 
 def _weighted_sums(block: Block, columns: list[Array]) -> Array:
     """The block's mass, then the integral of each column."""
-    live = block.log_weights != -jnp.inf
-    table = jnp.stack([jnp.ones_like(columns[0]), *columns])
-    return (jnp.exp(block.log_weights)[None, :] * jnp.where(live[None, :], table, 0)).sum(1)
+    return integrate(block.log_weights[None, :], jnp.stack([jnp.ones_like(columns[0]), *columns]))
+
+
+def _per_mass(totals: Array, mass: Array) -> Array:
+    """An infinite total stays out of the quotient, or it would make every gradient NaN."""
+    infinite = jnp.isinf(totals)
+    return jnp.where(infinite, totals, jnp.where(infinite, 0, totals) / mass)
 
 
 def _exact(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
@@ -68,7 +72,7 @@ def _exact(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
         both = jnp.where(ruled_out, jnp.inf, (posterior - law) * log_ratio).sum(1)
         return _weighted_sums(block, [forward, jnp.maximum(both - forward, 0)])
 
-    means = datasets.reduce(divergences, work).at[0].set(statistic) / mass
+    means = _per_mass(datasets.reduce(divergences, work).at[0].set(statistic), mass)
     return Information(means, jnp.zeros_like(means), jnp.asarray(False))
 
 
@@ -115,7 +119,7 @@ def _estimate(datasets: Datasets, algorithm: Algorithm, work: int) -> Informatio
         return _weighted_sums(block, columns), matmul(jnp.exp(block.log_weights), log_ratio)
 
     totals, mean_log_ratio = datasets.reduce(sums, work)
-    statistic, plug_in, left_out, lautum = totals[1:] / totals[0]
+    statistic, plug_in, left_out, lautum = _per_mass(totals[1:], totals[0])
     # A model that one dataset alone can yield has no leave-one-out estimate.
     mutual = jnp.where(left_out == jnp.inf, plug_in, (plug_in + left_out) / 2)
     both = (plug_in + lautum) * (size / (size - 1))

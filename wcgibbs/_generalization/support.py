@@ -14,9 +14,7 @@ from wcgibbs._kernels.status import nan_unless
 from wcgibbs._measures.algebra import placed_on, same_support, union
 from wcgibbs._measures.measure import Measure, reweighted
 
-_AGREEMENT = (
-    1e-3  # Relative to the largest loss: the same row may round differently in two batches.
-)
+_AGREEMENT_ULPS = 256  # The same row may round differently in two batches.
 
 
 def on_common_support(
@@ -90,4 +88,6 @@ def _place_losses(
     covered = ((source < count) | (cover == -jnp.inf)).all()
     alive = alive[(None,) * (values.ndim - 1)]
     differences = jnp.where(alive, abs(values - losses[..., slot]), 0)
-    return losses, covered, ~(differences > _AGREEMENT * abs(losses).max()).any()
+    size = abs(values) + abs(losses).max(-1, keepdims=True) / 16
+    tolerance = _AGREEMENT_ULPS * max(jnp.finfo(table.dtype).eps for table in tables) * size
+    return losses, covered, ~(differences > tolerance).any()

@@ -11,7 +11,7 @@ from wcgibbs._kernels.logspace import log_normalize, softmax_and_log
 from wcgibbs._kernels.pytree import pytree_dataclass
 from wcgibbs._kernels.status import nan_unless
 from wcgibbs._measures.measure import Measure, as_measure, as_probability
-from wcgibbs._measures.tables import PairLoss, loss_table, matmul
+from wcgibbs._measures.tables import PairLoss, loss_table, masked, matmul
 
 
 @pytree_dataclass
@@ -94,7 +94,8 @@ def _gibbs_gap(
     log_prior, log_source, lam = (x.astype(table.dtype) for x in (log_prior, log_source, lam))
     source = jnp.exp(log_normalize(log_source))
     # A dataset's risk is the population's less an optimism that no constant in the loss touches.
-    table = table - jax.lax.stop_gradient(table[jnp.argmax(log_prior), jnp.argmax(log_source)])
+    level = jax.lax.stop_gradient(table[jnp.argmax(log_prior), jnp.argmax(log_source)])
+    table = masked(table - level, log_prior, log_source)
     population = matmul(table, source)
     base = log_normalize(log_prior - (population - jax.lax.stop_gradient(population.min())) / lam)
     centred = (table - population[:, None]).T

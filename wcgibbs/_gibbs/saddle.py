@@ -165,9 +165,12 @@ def _extragradient(game: _Game) -> tuple[Pair, Array]:
         _, (_, gap, when), steps = state
         return (gap > enough) & (steps - when < patience) & (steps < _MAX_STEPS)
 
-    start = jnp.zeros_like(game.log_prior), jnp.zeros_like(game.log_reference)
-    best = start, game.duality_gap(start), jnp.int32(0)
-    _, best, steps = lax.while_loop(improving, advance, (start, best, jnp.int32(0)))
+    # Every carry derives from the inputs, so that it varies over the same mapped axes.
+    start = game.respond((jnp.zeros_like(game.log_prior), jnp.zeros_like(game.log_reference)))
+    gap = game.duality_gap(start)
+    start = jax.tree.map(lambda x: x + jnp.zeros_like(gap), start)
+    best = start, gap, jnp.zeros_like(gap, jnp.int32)
+    _, best, steps = lax.while_loop(improving, advance, (start, best, best[2]))
     return best[0], steps
 
 
@@ -195,6 +198,6 @@ def _solve_linear(jacobian: Callable[[Pair], Pair], right: Pair) -> Pair:
     def b(x: Array) -> Array:
         return -jacobian((x, no_y))[1]
 
-    complement = jax.vmap(lambda x: x - a(b(x)), out_axes=1)(jnp.eye(len(no_x), dtype=no_x.dtype))
+    complement = jax.vmap(lambda x: x - a(b(x)), out_axes=1)(jnp.diag(no_x + 1))
     x = jnp.linalg.solve(complement, right[0] + a(right[1]))
     return x, right[1] + b(x)

@@ -76,6 +76,11 @@ def total_variation(log_p: Array, log_q: Array) -> Array:
 def line_wasserstein(positions: Array, surplus: Array) -> Array:
     """The area between two distribution functions; `surplus` is `p - q` at each position."""
     order = jnp.argsort(positions)
-    carried = jnp.cumsum(surplus[..., order], -1)[..., :-1]
+    surplus = surplus[..., order]
+    # Each tail is summed from its own end, or a wide one would multiply the bulk's rounding error.
+    volume = jnp.cumsum(abs(surplus), -1)
+    from_left = jnp.cumsum(surplus, -1)[..., :-1]
+    from_right = -jnp.cumsum(surplus[..., :0:-1], -1)[..., ::-1]
+    carried = jnp.where(volume[..., :-1] <= volume[..., -1:] / 2, from_left, from_right)
     widths = jnp.broadcast_to(jnp.diff(positions[order]), carried.shape)
     return (carried * jnp.sign(carried) * widths).sum(-1)

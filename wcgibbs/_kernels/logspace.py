@@ -38,6 +38,15 @@ def log_sum_exp(log_weights: Array, axis: int = -1) -> Array:
     return (peak + rest).squeeze(axis)
 
 
+def promote(log_weights: Array, dtype: jnp.dtype) -> Array:
+    """The same weights in a dtype at least as wide. A mass that counted as 1 still does."""
+    wide = log_weights.astype(dtype)
+    if wide.dtype == log_weights.dtype:
+        return wide
+    log_mass = log_sum_exp(lax.stop_gradient(wide))[..., None]
+    return wide - jnp.where(abs(log_mass) <= rounding_of_mass(log_weights.dtype), log_mass, 0)
+
+
 def log_add(a: Array, b: Array) -> Array:
     return log_sum_exp(jnp.stack([a, b]), 0)
 
@@ -66,7 +75,7 @@ def integrate(log_weights: Array, values: Array) -> Array:
     """`sum(weights * values)` over the last axis, skipping atoms with no mass."""
     values = jnp.where(log_weights == -jnp.inf, 0, values)
     # An infinite value counts in full even where its weight underflows.
-    weights = jnp.where(jnp.isinf(values) & (log_weights < 0), 1, jnp.exp(log_weights))
+    weights = jnp.where(jnp.isinf(values) & ~jnp.isnan(log_weights), 1, jnp.exp(log_weights))
     return (weights * values).sum(-1)
 
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from wcgibbs._kernels.placement import with_auto_axes
+
 _GOLDEN = np.uint32(0x9E3779B9)
 _SLOTS_PER_ROW = 4
 
@@ -60,7 +62,10 @@ def first_occurrence(columns: Sequence[Array]) -> Array:
     Each round, the earliest unmatched row in a hash slot claims the rows that really equal it.
     Equal rows always share a slot, so a collision costs a round and can neither merge nor split.
     """
-    words = [_words(lax.stop_gradient(column)) for column in columns]
+    return with_auto_axes(_match, [_words(lax.stop_gradient(column)) for column in columns])
+
+
+def _match(words: Sequence[Array]) -> Array:
     hashes = _hash(words)
     size = len(hashes)
     index = jnp.arange(size, dtype=jnp.int32)

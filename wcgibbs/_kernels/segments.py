@@ -55,6 +55,12 @@ def segment_log_sum_exp(log_weights: Array, segments: Array, size: int) -> Array
     return peak + safe_log(segment_sum(jnp.exp(log_weights - peak[segments]), segments, size))
 
 
+@jax.jit(static_argnums=2)
+def sum_by_slot(log_weights: Array, slots: Array, size: int) -> Array:
+    """`segment_log_sum_exp` for arrays that may be sharded."""
+    return with_auto_axes(functools.partial(segment_log_sum_exp, size=size), log_weights, slots)
+
+
 def pool(atoms: Atoms, groups: Array, size: int) -> Atoms:
     """One atom a group, with the group's mean loss and its mass up to a common factor.
 

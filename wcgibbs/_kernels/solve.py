@@ -9,9 +9,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from wcgibbs._kernels.atoms import Atoms
 from wcgibbs._kernels.batching import solve_values
@@ -83,10 +82,8 @@ def _solve_jvp(
         d_risk, d_tilt, d_log_mass = lax.map(jax.checkpoint(at_radius), (solution, d_gamma))
     else:
         d_risk, d_tilt, d_log_mass = at_radius((solution, d_gamma))
-    no_tangent: Any = np.zeros(solution.status.shape, jax.dtypes.float0)
-    return solution, Solution(
-        d_risk, d_tilt, d_log_mass, jnp.zeros_like(solution.risk), no_tangent, no_tangent
-    )
+    constant = jax.tree.map(functools.partial(zero_from_primal, symbolic_zeros=True), solution)
+    return solution, constant._replace(risk=d_risk, tilt=d_tilt, log_mass=d_log_mass)
 
 
 def _tangents(

@@ -29,6 +29,12 @@ class Status(enum.IntEnum):
     NOT_DOMINATED = 6
     """In a decomposition, a measure has mass where the reference has none."""
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Status | None":
+        """Lets `Status(result.status)` take a scalar array."""
+        scalar = isinstance(value, jax.Array | np.ndarray) and value.shape == ()
+        return cls(np.asarray(value).item()) if scalar else None
+
 
 _ADVICE = {
     Status.INFEASIBLE: "the ball is empty: give the reference some mass, and use a gamma of at "

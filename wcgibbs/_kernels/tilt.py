@@ -46,7 +46,7 @@ def _favoured(atoms: Atoms, slope: Slope) -> Array:
 def _exponent(atoms: Atoms, slope: Slope, anchor: Array) -> Array:
     """`(losses - anchor) / beta`. An infinite loss that the tilt shuns gives -inf."""
     frozen = jnp.isinf(slope.t)
-    shunned = (slope.sign * atoms.losses == -jnp.inf) & (slope.t != 0)
+    shunned = slope.sign * atoms.losses == -jnp.inf
     bound = float(jnp.finfo(anchor.dtype).max) ** 0.75
     difference = atoms.only_live(jnp.where(shunned, 0, atoms.losses - anchor))
     scaled = jnp.where(

@@ -12,9 +12,9 @@ from wcgibbs._kernels.inputs import ArrayLike, is_concrete, log_of_weights, requ
 from wcgibbs._kernels.logspace import log_normalize, log_sum_exp, safe_log
 from wcgibbs._kernels.pytree import PyTree
 from wcgibbs._kernels.rows import first_occurrence, rows_equal
-from wcgibbs._kernels.segments import segment_log_sum_exp
-from wcgibbs._measures.measure import Measure, as_measure, reweighted
-from wcgibbs._measures.points import as_points, num_rows
+from wcgibbs._kernels.segments import sum_by_slot
+from wcgibbs._measures.measure import Measure, as_measure, common_log_weights, reweighted
+from wcgibbs._measures.points import as_given, as_points, num_rows
 
 
 def type_of(dataset: PyTree) -> Measure:
@@ -24,7 +24,7 @@ def type_of(dataset: PyTree) -> Measure:
     [0.75 0.25 0.   0.  ]
     """
     points = as_points(dataset, "dataset")
-    return Measure(points, _log_frequencies(points))
+    return Measure(points, _log_frequencies(as_given(dataset)))
 
 
 @jax.jit
@@ -108,13 +108,10 @@ def _union(supports: Sequence[PyTree], same: Array | None, known: bool | None) -
     return Union(points, jnp.split(slots, list(itertools.accumulate(sizes[:-1]))))
 
 
-_place = jax.jit(segment_log_sum_exp, static_argnums=2)
-
-
 def placed_on(support: Union, measures: Sequence[Measure]) -> tuple[Measure, ...]:
     size = num_rows(support.points)
     return tuple(
-        Measure(support.points, _place(measure.log_weights, slots, size))
+        Measure(support.points, sum_by_slot(measure.log_weights, slots, size))
         for measure, slots in zip(measures, support.slots, strict=True)
     )
 
@@ -142,7 +139,7 @@ def align(*measures: Measure) -> tuple[Measure, ...]:
 def mixture(measures: Sequence[Measure], weights: ArrayLike | None = None) -> Measure:
     """The weighted average of `measures` on their aligned support. `weights` are normalised."""
     aligned = align(*_as_measures(measures))
-    stacked = jnp.stack([measure.log_weights for measure in aligned])
+    stacked = jnp.stack(common_log_weights(*aligned))
     shares = [1] * len(aligned) if weights is None else weights
     log_shares = log_of_weights(shares, "weights", stacked.dtype)
     require_shape(log_shares, (len(aligned),), "weights", "one entry a measure")
@@ -159,4 +156,5 @@ def product(p: Measure, q: Measure) -> Measure:
     p, q = as_measure(p, "p"), as_measure(q, "q")
     left = jax.tree.map(lambda leaf: jnp.repeat(leaf, q.size, axis=0), p.points)
     right = jax.tree.map(lambda x: jnp.tile(x, (p.size,) + (1,) * (x.ndim - 1)), q.points)
-    return Measure((left, right), (p.log_weights[:, None] + q.log_weights[None, :]).ravel())
+    log_p, log_q = common_log_weights(p, q)
+    return Measure((left, right), (log_p[:, None] + log_q[None, :]).ravel())

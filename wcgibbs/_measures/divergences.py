@@ -1,25 +1,23 @@
 """Divergences between measures, whose supports are matched by value. Logs are natural."""
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._kernels import divergence
 from wcgibbs._kernels.logspace import integrate
 from wcgibbs._measures.algebra import align, same_support
-from wcgibbs._measures.measure import Measure, as_measure, rounding_of
+from wcgibbs._measures.measure import Measure, as_measure, common_log_weights
 
-_kl = jax.jit(divergence.kl, static_argnums=2)
+_kl = jax.jit(divergence.kl)
 _jeffreys = jax.jit(divergence.jeffreys)
 _jensen_shannon = jax.jit(divergence.jensen_shannon)
 _total_variation = jax.jit(divergence.total_variation)
 
 
-def _log_weights(p: Measure, q: Measure) -> tuple[Array, Array]:
+def _log_weights(p: Measure, q: Measure) -> list[Array]:
     if same_support(as_measure(p, "p").points, as_measure(q, "q").points) is not True:
         p, q = align(p, q)
-    dtype = jnp.promote_types(p.log_weights.dtype, q.log_weights.dtype)
-    return p.log_weights.astype(dtype), q.log_weights.astype(dtype)
+    return common_log_weights(p, q)
 
 
 def kl(p: Measure, q: Measure) -> Array:
@@ -31,7 +29,7 @@ def kl(p: Measure, q: Measure) -> Array:
     >>> print(f"{kl(p, Measure.empirical([1, 2])):.5f}")
     0.13081
     """
-    return _kl(*_log_weights(p, q), rounding_of(p, q))
+    return _kl(*_log_weights(p, q))
 
 
 def jeffreys(p: Measure, q: Measure) -> Array:

@@ -22,7 +22,7 @@ from wcgibbs._kernels.inputs import (
 )
 from wcgibbs._kernels.pytree import PyTree, assemble, pytree_dataclass
 from wcgibbs._kernels.rows import first_occurrence
-from wcgibbs._kernels.segments import segment_log_sum_exp
+from wcgibbs._kernels.segments import sum_by_slot
 from wcgibbs._measures import quadrature
 from wcgibbs._measures.points import as_points, num_rows, without_massless
 
@@ -38,7 +38,8 @@ class Measure:
     """A finite measure on `n` atoms. It is a pytree, and need not have mass 1.
 
     Args:
-        points: Any pytree whose leaves share a leading axis `n`.
+        points: Any pytree whose leaves share a leading axis `n`. Nested lists of numbers are one
+            array, but a list of arrays is a pytree: stack it if its entries are rows.
         log_weights: Shape `(n,)`, float32 or float64. An atom at `-inf` has no mass: it changes
             no value and gets a zero gradient, whatever its point or loss.
 
@@ -121,7 +122,10 @@ class Measure:
 
     def reweight(self, log_density: Loss) -> "Measure":
         """Multiplies by `exp(log_density)`, a function of a point or an array. Not normalised."""
-        tilted = self.log_weights + evaluate(self, log_density, "log_density")
+        values = evaluate(self, log_density, "log_density")
+        tilted = (
+            logspace.promote(self.log_weights, jnp.result_type(values, self.log_weights)) + values
+        )
         return reweighted(self, jnp.where(self.log_weights == -jnp.inf, -jnp.inf, tilted))
 
     def pushforward(self, fn: Callable[[PyTree], PyTree]) -> "Measure":
@@ -218,6 +222,12 @@ def as_ball(measure: Measure, loss: Loss) -> tuple[Atoms, float | None]:
     )
 
 
+def common_log_weights(*measures: Measure) -> list[Array]:
+    """The measures' log-weights in the widest of their dtypes."""
+    dtype = jnp.result_type(*(measure.log_weights for measure in measures))
+    return [logspace.promote(measure.log_weights, dtype) for measure in measures]
+
+
 def rounding_of(*measures: Measure) -> float:
     """How near 1 a mass counts as 1, by the dtype that the log-weights came in."""
     return max(logspace.rounding_of_mass(measure.log_weights.dtype) for measure in measures)
@@ -240,8 +250,7 @@ def _effective_size(log_weights: Array) -> Array:
 
 @jax.jit
 def _merge(points: PyTree, log_weights: Array) -> Array:
-    first = first_occurrence(jax.tree.leaves(points))
-    return segment_log_sum_exp(log_weights, first, len(log_weights))
+    return sum_by_slot(log_weights, first_occurrence(jax.tree.leaves(points)), len(log_weights))
 
 
 @jax.jit

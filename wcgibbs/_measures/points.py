@@ -15,11 +15,13 @@ from wcgibbs._kernels.pytree import PyTree, take
 
 def _is_table(node: Any) -> bool:
     """Whether `node` spells an array. A tuple of lists does not: it is a tuple of columns."""
-    if not isinstance(node, list | tuple):
+    if not isinstance(node, list | tuple) or not jax.tree.leaves(node):
         return False
-    if isinstance(node, list) and node and all(isinstance(row, list | tuple) for row in node):
-        return all(isinstance(x, numbers.Number | np.generic) for x in jax.tree.leaves(node))
-    return all(isinstance(x, numbers.Number | np.generic | str) for x in node)
+    nested = isinstance(node, list) and all(isinstance(row, list | tuple) for row in node)
+    return all(
+        isinstance(x, numbers.Number | str) or getattr(x, "shape", None) == ()
+        for x in (jax.tree.leaves(node) if nested else node)
+    )
 
 
 def _as_leaf(leaf: Any, name: str) -> Array:
@@ -38,11 +40,24 @@ def as_points(points: PyTree, name: str = "points") -> PyTree:
     """`points` with JAX arrays for leaves, checked to hold the same number of rows."""
     points = jax.tree.map(lambda leaf: _as_leaf(leaf, name), points, is_leaf=_is_table)
     shapes = [leaf.shape for leaf in jax.tree.leaves(points)]
-    if not shapes or () in shapes or len({shape[0] for shape in shapes}) > 1:
+    if () in shapes or len({shape[0] for shape in shapes}) > 1:
         raise ValueError(f"the leaves of {name} must share a leading axis; got shapes {shapes}")
-    if shapes[0][0] == 0:
+    if not shapes or shapes[0][0] == 0:
         raise ValueError(f"{name} must hold at least one row; got shapes {shapes}")
     return points
+
+
+def as_given(points: PyTree) -> list[Array]:
+    """Columns that tell rows apart by every digit given, even those that float32 drops."""
+
+    def column(leaf: Any) -> Array:
+        array = leaf if isinstance(leaf, jax.Array) else as_array(leaf, "points")
+        if on_host(array) and array.dtype == np.float64:
+            canonical = np.ascontiguousarray(np.where(np.isnan(array), np.nan, array + 0.0))
+            return jnp.asarray(canonical.reshape(len(array), -1).view(np.uint32))
+        return _as_leaf(array, "points")
+
+    return [column(leaf) for leaf in jax.tree.leaves(points, _is_table)]
 
 
 def num_rows(points: PyTree) -> int:

@@ -23,6 +23,8 @@ def lebesgue(low: ArrayLike, high: ArrayLike, num: int) -> tuple[Array, Array]:
 
 def gaussian(mean: ArrayLike, std: ArrayLike, num: int) -> tuple[Array, Array]:
     mean, std = _parameters(mean=mean, std=std)
+    if on_host(mean) and not np.isfinite(mean).all():
+        raise ValueError(f"mean must be finite; got {mean}")
     if on_host(std) and not (np.isfinite(std) & (std > 0)).all():
         raise ValueError(f"std must be positive and finite; got {std}")
     return _grid("hermitenorm", mean, std, num)

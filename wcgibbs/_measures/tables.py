@@ -22,11 +22,11 @@ def loss_table(models: Measure, data: Measure, loss: PairLoss) -> Array:
         loss = pairwise(live_points(models), live_points(data))
     table = as_floats(loss, "loss")
     require_shape(table, (models.size, data.size), "loss", "one scalar for each model and point")
-    return _masked(table, models.log_weights, data.log_weights)
+    return masked(table, models.log_weights, data.log_weights)
 
 
 @jax.jit
-def _masked(table: Array, log_rows: Array, log_columns: Array) -> Array:
+def masked(table: Array, log_rows: Array, log_columns: Array) -> Array:
     massless = (log_rows == -jnp.inf)[:, None] | (log_columns == -jnp.inf)[None, :]
     return jnp.where(massless, 0, table).astype(jnp.result_type(table, log_rows, log_columns))
 

@@ -31,13 +31,23 @@ def wasserstein(p: Measure, q: Measure) -> Array:
         raise ValueError(
             f"p and q must have the same positive mass; got {p.weights.sum()} and {q.weights.sum()}"
         )
-    positions = jnp.concatenate([coordinates(live_points(p)), coordinates(live_points(q))])
+    positions = coordinates(
+        jax.tree.map(lambda *x: jnp.concatenate(x), live_points(p), live_points(q))
+    )
     return nan_unless(balanced, transport_cost(positions, jnp.concatenate([p.weights, -q.weights])))
 
 
 def coordinates(points: PyTree) -> Array:
-    """The points as the rows of one matrix."""
-    leaves = jax.tree.leaves(points)
+    """The points as the rows of one matrix, up to a shift."""
+    # Large integers, such as timestamps, keep their differences if centred before the cast.
+    leaves = [
+        x - (x.min() // 2 + x.max() // 2)
+        if x.dtype.kind == "i"
+        else x - x.min()
+        if x.dtype.kind == "u"
+        else x
+        for x in jax.tree.leaves(points)
+    ]
     dtype = float_dtype(*leaves) if any(x.dtype.kind == "f" for x in leaves) else float
     return jnp.concatenate([leaf.reshape(len(leaf), -1).astype(dtype) for leaf in leaves], 1)
 

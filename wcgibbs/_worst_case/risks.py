@@ -22,7 +22,7 @@ from wcgibbs._kernels.inputs import (
     on_host,
     require_shape,
 )
-from wcgibbs._kernels.placement import AxisName
+from wcgibbs._kernels.placement import AxisName, in_mesh_of
 from wcgibbs._kernels.segments import pool
 from wcgibbs._kernels.solve import solve
 from wcgibbs._kernels.status import Status, nan_unless
@@ -196,4 +196,5 @@ def _reduce(
     atoms = jax.tree.map(lambda x: x.transpose(*kept, *sorted(axes)), _broadcast(atoms))
     for _ in kept:
         risk = jax.vmap(risk, (0, None))
-    return risk(atoms, parameter)
+    with in_mesh_of(atoms):
+        return risk(atoms, parameter)

@@ -19,7 +19,7 @@ from wcgibbs._kernels.atoms import Atoms
 from wcgibbs._kernels.inputs import ArrayLike, as_scalar
 from wcgibbs._kernels.logspace import integrate
 from wcgibbs._kernels.pytree import PyTree
-from wcgibbs._kernels.segments import segment_log_sum_exp
+from wcgibbs._kernels.segments import sum_by_slot
 from wcgibbs._kernels.status import nan_unless
 from wcgibbs._measures.algebra import same_support, union
 from wcgibbs._measures.measure import live_points
@@ -86,7 +86,8 @@ def wasserstein(joint: Joint, lipschitz: ArrayLike, *, individual: bool = False)
 def mutual_information(information: ArrayLike, sigma: ArrayLike, n: ArrayLike) -> Array:
     """`sqrt(2 sigma^2 I(W; S) / n)`. It holds only for independent samples."""
     information = jnp.asarray(as_scalar(information, "information", at_least=0))
-    return _scaled(_root(2 * information / as_scalar(n, "n", at_least=1), 0), sigma, "sigma")
+    n = as_scalar(n, "n", at_least=1)
+    return _scaled(nan_unless(n >= 1, _root(2 * information / n, 0)), sigma, "sigma")
 
 
 def risk_difference(joint_a: Joint, joint_b: Joint, sigma: ArrayLike) -> Array:
@@ -160,10 +161,9 @@ def _align_rows(tables: list[Array], supports: list[PyTree]) -> list[Array]:
         return tables
     common = union(supports)
     size = num_rows(common.points)
-    return [_place(table, slots, size) for table, slots in zip(tables, common.slots, strict=True)]
-
-
-_place = jax.jit(segment_log_sum_exp, static_argnums=2)
+    return [
+        sum_by_slot(table, slots, size) for table, slots in zip(tables, common.slots, strict=True)
+    ]
 
 
 def _denoised(value: Array, ulps: int = _NOISE_ULPS) -> Array:

@@ -105,6 +105,8 @@ def fit(
     steps = as_count(steps, "steps")
     batch_size = None if batch_size is None else as_count(batch_size, "batch_size")
     groups, num_groups = _groups(groups, num_groups, num_rows(data))
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(
             f"optimizer must be an optax optimizer, such as optax.adam(0.01); got {optimizer!r}"

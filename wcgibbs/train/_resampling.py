@@ -92,9 +92,10 @@ _draw = jax.jit(draw, static_argnums=2)
 
 @jax.jit
 def _init(atoms: Atoms, gamma: Array) -> ResamplerState:
-    atoms, gamma = lax.stop_gradient((atoms, gamma))
+    atoms = lax.stop_gradient(atoms)
     log_weights, risk, beta, _, status, _ = worst_case_arrays(atoms, gamma, None)
     risk = nan_unless(status <= Status.SATURATED, risk)
+    log_weights, beta = lax.stop_gradient((log_weights, beta))
     return ResamplerState(atoms.losses, distribution_function(log_weights), risk, beta, status)
 
 
@@ -109,5 +110,6 @@ def _drifted_risk(state: ResamplerState, rows: Array, losses: Array, gamma: Arra
     weights = jax.nn.softmax(exponents)
     # The dual objective at this beta, which is the refresh's risk when nothing has drifted.
     spent = (weights * exponents).sum() - jax.nn.logsumexp(exponents, b=1 / len(drift))
-    correction = jnp.where(gamma == 0, 0, (beta - state.beta) * gamma - beta * spent)
+    degenerate = (gamma == 0) | (gamma == jnp.inf)
+    correction = jnp.where(degenerate, 0, (beta - state.beta) * gamma - beta * spent)
     return state.risk + (weights * drift).sum() + correction

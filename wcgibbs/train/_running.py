@@ -86,9 +86,9 @@ def running_risk(
 
 
 def _worst_case(atoms: Atoms, gamma: Array) -> tuple[Array, Array]:
-    """The worst-case weights and risk, held constant; NaN if the solve failed."""
-    log_weights, risk, _, _, status, _ = worst_case_arrays(*lax.stop_gradient((atoms, gamma)), None)
-    return jnp.exp(log_weights), nan_unless(status <= Status.SATURATED, risk)
+    """The worst-case weights and risk, held constant in the losses; NaN if the solve failed."""
+    log_weights, risk, _, _, status, _ = worst_case_arrays(lax.stop_gradient(atoms), gamma, None)
+    return jnp.exp(lax.stop_gradient(log_weights)), nan_unless(status <= Status.SATURATED, risk)
 
 
 def _finish(loss: Array, updated: State, state: State) -> tuple[Array, State]:
