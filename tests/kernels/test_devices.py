@@ -219,7 +219,10 @@ def test_shard_map_over_a_parameter():
     found = jax.jit(jax.shard_map(outputs, mesh=mesh, in_specs=P("data"), out_specs=P("data")))(
         GAMMAS
     )
-    expected = [[numpy_worst_case(LOSSES[:8], g)[1], 0.5, 1 / (8e5 * g)] for g in GAMMAS]
+    expected = [
+        [numpy_worst_case(LOSSES[:8], g)[1], 0.5, (1 - 1 / (8e5 * g * g)) / (8e5 * g)]
+        for g in GAMMAS
+    ]
     close(found, expected, 5e-3)
 
 

@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from wcgibbs._kernels.atoms import Atoms, Summary
 from wcgibbs._kernels.fold import SUM, fold
+from wcgibbs._kernels.lanes import LONG_LANE, only_in_lanes
 from wcgibbs._kernels.placement import is_distributed
 
 _SAMPLE = 2**15
@@ -28,9 +29,14 @@ def guess_for_radius(atoms: Atoms, summary: Summary, radius: Array) -> Array:
     # The top atoms' exponent is measured from the tilted mean, which lies `radius` higher.
     tail = _inverse_kl_density(jnp.log(radius) + summary.limit) + radius
     t = jnp.fmin(bulk, tail / (summary.top - summary.mean))
-    if atoms.losses.size < _SAMPLE * _MIN_STRIDE or is_distributed(atoms):
+    if is_distributed(atoms) or atoms.losses.size < LONG_LANE:
         return t
-    return _refine_on_sample(atoms, summary, radius, t)
+    if atoms.losses.size >= _SAMPLE * _MIN_STRIDE:
+        # A sample says nothing of a tilt that rests on a few atoms.
+        spread = t * (summary.top - summary.mean) - summary.limit < jnp.log(radius) - 2
+        return jnp.where(spread, _refine(t, _sample(atoms), summary, radius), t)
+    # Among many lanes some guess is poor, and all wait for it. This is cheaper than a solver step.
+    return only_in_lanes(_refine, t, atoms, summary, radius) if atoms.axis_name is None else t
 
 
 def guess_for_risk(summary: Summary, risk: Array) -> Array:
@@ -43,11 +49,14 @@ def guess_for_risk(summary: Summary, risk: Array) -> Array:
     return jnp.fmin(bulk, tail / height)
 
 
-def _refine_on_sample(atoms: Atoms, summary: Summary, radius: Array, t: Array) -> Array:
-    """One Halley step on a strided sample, which often leaves a single full pass to make."""
+def _sample(atoms: Atoms) -> Atoms:
     stride = atoms.losses.size // _SAMPLE | 1
     count = atoms.losses.size // stride // 8 * 8
-    sample = jax.tree.map(lambda x: lax.slice(x.ravel(), (0,), (count * stride,), (stride,)), atoms)
+    return jax.tree.map(lambda x: lax.slice(x.ravel(), (0,), (count * stride,), (stride,)), atoms)
+
+
+def _refine(t: Array, atoms: Atoms, summary: Summary, radius: Array) -> Array:
+    """One Halley step, which mostly leaves the solver a single pass to make."""
 
     def terms(atoms: Atoms) -> list[Array]:
         u = t * atoms.deviations(summary.inverse_scale, summary.mean)
@@ -55,12 +64,11 @@ def _refine_on_sample(atoms: Atoms, summary: Summary, radius: Array, t: Array) -
         tilted = masses * jnp.exp(u)
         return [masses, tilted, tilted * u, tilted * u * u, tilted * u * u * u]
 
-    mass, tilted, *sums = fold(terms, sample, [SUM] * 5, atoms.axis_name)
+    mass, tilted, *sums = fold(terms, atoms, [SUM] * 5, atoms.axis_name)
     m1, m2, m3 = (value * (1 / tilted) for value in sums)
     kl, k2 = m1 - jnp.log(tilted / mass), m2 - m1 * m1
     newton = jnp.log(radius / kl) * kl / k2
     bend = 2 + (m3 - m1 * (3 * m2 - 2 * m1 * m1)) / k2 - k2 / kl
     step = newton / (1 + newton * bend / 2)
-    # The sample says nothing of a tilt that rests on a few atoms, or that is lost in rounding.
-    spread = t * (summary.top - summary.mean) - summary.limit < jnp.log(radius) - 2
-    return jnp.where(spread & (radius > 0.01) & (abs(step) < 0.5), t * jnp.exp(step), t)
+    # At a small radius this KL is lost in rounding, and the guess is good as it is.
+    return jnp.where((radius > 0.01) & (abs(step) < 0.5), t * jnp.exp(step), t)

@@ -10,11 +10,36 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from wcgibbs._kernels.placement import by_platform, in_mesh_of
 from wcgibbs._kernels.pytree import PyTree, take
 
-CHUNK = 2**18
+_CHUNK = 2**18
+LONG_LANE = 512  # From this many atoms, a pass costs more than the scalar work around it.
+
+
+@custom_vmap
+def in_any_lane(flag: Array) -> Array:
+    """One flag for all lanes. A `cond` on it stays a branch, where `vmap` would run both sides."""
+    return flag
+
+
+@in_any_lane.def_vmap
+def _in_any_lane_rule(size: int, mapped: Any, flag: Array) -> tuple[Array, bool]:
+    return in_any_lane(flag.any(0)), False
+
+
+def only_in_lanes(improve: Callable[..., Array], value: Array, *args: Any) -> Array:
+    """`improve(value, *args)` under `vmap`, and otherwise `value`."""
+    unchanged = custom_vmap(lambda value, *args: value)
+
+    @unchanged.def_vmap
+    def rule(size: int, mapped: Any, *batched: Any) -> tuple[Array, bool]:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(mapped))
+        return jax.vmap(improve, axes)(*batched), True
+
+    return unchanged(value, *args)
 
 
 def map_lanes(
@@ -34,9 +59,9 @@ def map_lanes(
             return jax.vmap(one_lane)(lanes)
 
     size = lanes[0].shape[0]
-    if size * work <= CHUNK:
+    if size * work <= _CHUNK:
         return all_at_once()
-    num_chunks = -(-size // max(1, CHUNK // work))
+    num_chunks = -(-size // max(1, _CHUNK // work))
     chunk = -(-size // num_chunks)
 
     def in_chunks() -> PyTree:

@@ -1,7 +1,8 @@
 """One pass over the atoms: the cumulants of the loss under a tilt, and the tilt's KL."""
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,8 +10,10 @@ from jax import Array, lax
 from wcgibbs._kernels.atoms import Atoms, Summary
 from wcgibbs._kernels.divergence import SERIES_RADIUS, kl_series
 from wcgibbs._kernels.fold import MAX, SUM, fold
-from wcgibbs._kernels.lanes import CHUNK
+from wcgibbs._kernels.lanes import LONG_LANE, in_any_lane
 from wcgibbs._kernels.placement import by_platform
+
+T = TypeVar("T")
 
 _SMALL_RADIUS = 0.1
 _HEADROOM = 30.0  # Exponents this far from 0 can be summed without overflow or underflow.
@@ -52,11 +55,7 @@ def tilted_moments(
     weighted = atoms.log_weights is not None
     shift = no_shift = jnp.zeros_like(t)
     if weighted:
-        shift = by_platform(
-            atoms,
-            cpu=lambda: lax.cond(summary.limit < _HEADROOM, lambda: no_shift, measured_shift),
-            plain=measured_shift,
-        )
+        shift = _skippable(atoms, summary.limit >= _HEADROOM, measured_shift, lambda: no_shift)
 
     def powers(atoms: Atoms) -> list[Array]:
         u = exponent(atoms)
@@ -77,13 +76,10 @@ def tilted_moments(
         sums = fold(powers, atoms, [SUM] * 5, atoms.axis_name, rows)
         return [*sums, sums[0] * jnp.nan]
 
-    # On CPU the excess is a third of the pass. Short lanes run vmapped, where both branches would.
-    if radius is None or atoms.losses.size <= CHUNK // 2:
+    if radius is None or atoms.losses.size < LONG_LANE:
         tilted, *sums, excess = careful()
-    else:
-        tilted, *sums, excess = by_platform(
-            atoms, cpu=lambda: lax.cond(radius < _SMALL_RADIUS, careful, lean), plain=careful
-        )
+    else:  # On CPU the excess is a third of the pass.
+        tilted, *sums, excess = _skippable(atoms, radius < _SMALL_RADIUS, careful, lean)
     per_mass = 1 / tilted
     m1, m2, m3, m4 = (value * per_mass for value in sums)
     log_partition = jnp.log(tilted / summary.mass) + shift
@@ -98,3 +94,8 @@ def tilted_moments(
     k3 = m3 - m1 * (3 * m2 - 2 * m1 * m1)
     k4 = m4 - m1 * (4 * m3 - m1 * (6 * m2 - 3 * m1 * m1)) - 3 * k2 * k2
     return Moments(log_partition, jnp.where(near, kl_near, m1 - log_partition), m1, k2, k3, k4)
+
+
+def _skippable(atoms: Atoms, needed: Array, work: Callable[[], T], shortcut: Callable[[], T]) -> T:
+    """`work`, or on CPU its `shortcut` if no lane needs it. A GPU would pay more for the branch."""
+    return by_platform(atoms, cpu=lambda: lax.cond(in_any_lane(needed), work, shortcut), plain=work)
