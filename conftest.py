@@ -1,5 +1,7 @@
 """Settings for the tests and the doctests."""
 
+from pathlib import Path
+
 import jax
 import matplotlib
 import numpy as np
@@ -35,6 +37,8 @@ def dtype(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_code():
-    """Compiled kernels use up the process's memory maps if a whole run keeps them."""
+    """Modules share compiled kernels, until those near the limit on a process's memory maps."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()

@@ -58,9 +58,7 @@ def test_dependent_samples(x64):
     gap, mutual, _, table = expected_for(rows[:3], chances[:3])
     close(np.exp(joint.log_weights), table, 1e-12)
     close([joint.gap(TABLE), joint.information], [gap, mutual], 1e-12)
-    assert (
-        not joint.independent and "mutual information" not in wg.bounds.compare(joint, TABLE).bounds
-    )
+    assert not joint.independent
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import wcgibbs as wg
-from tests.oracle import THEORY, brute_force, check_derivatives, close, ordered_datasets
+from tests.oracle import (
+    THEORY,
+    brute_force,
+    check_derivatives,
+    close,
+    finite_difference,
+    ordered_datasets,
+)
 
 TYPES = THEORY["types"]
 TABLE = np.array(TYPES["loss_model_by_atom"])
@@ -146,23 +153,18 @@ def test_an_information_near_its_cap_is_flagged():
 
 
 def test_sampled_derivatives_estimate_the_exact_ones():
-    def total(source, lam, **options):
-        return sum(
-            triple(
-                wg.gibbs_gap(
-                    on_range([*TYPES["Q"], 0]),
-                    on_range(source),
-                    np.vstack([TABLE, TABLE[:1]]),
-                    6,
-                    lam,
-                    **options,
-                )
-            )
-        )
+    def sampled(x):
+        prior, table = on_range([*TYPES["Q"], 0]), np.vstack([TABLE, TABLE[:1]])
+        options = {"key": jax.random.key(0), "num_datasets": 200_000}
+        return sum(triple(wg.gibbs_gap(prior, on_range(x[:3]), table, 6, x[3], **options)))
 
-    arguments = jnp.array(TYPES["P_Z"]), 0.25
-    sampled = jax.grad(total, (0, 1))(*arguments, key=jax.random.key(0), num_datasets=200_000)
-    close(np.hstack(sampled), np.hstack(jax.grad(total, (0, 1))(*arguments)), atol=0.03)
+    def exact(x):
+        rows, chances = ordered_datasets(np.tile(x[:3] / x[:3].sum(), (6, 1)))
+        posteriors = special.softmax(np.log(TYPES["Q"]) - TABLE[:, rows].mean(2).T / x[3], 1)
+        return sum(brute_force(rows, chances, posteriors, TABLE)[:3])
+
+    point = np.array([*TYPES["P_Z"], 0.25])
+    close(jax.jit(jax.grad(sampled))(point), finite_difference(exact, point), atol=0.03)
 
 
 def test_a_massless_model_beside_a_large_constant():

@@ -76,7 +76,7 @@ def test_hessian_of_a_curve():
     close(hessian[-1], [0.01455855, -0.02183782, 0.00727927], 1e-4)
 
 
-@pytest.mark.parametrize("function", [over_gamma, curve_total, jax.grad(curve_total)])
+@pytest.mark.parametrize("function", [over_gamma, jax.value_and_grad(curve_total)])
 def test_scratch_memory_does_not_grow_with_the_radii(function):
     losses = shaped_losses("logistic", 1_000_000)
     memory = jax.jit(function).lower(losses, GAMMAS).compile().memory_analysis()

@@ -48,7 +48,7 @@ def test_each_lane_has_its_own_status():
 
 def test_a_solver_that_gives_up_says_so(monkeypatch):
     monkeypatch.setattr(root, "MAX_STEPS", 1)
-    losses = np.array([-1e3, 0, 0.5, 0.999, 0.9999, 1])  # A size that no other test compiles.
+    losses = np.repeat([-1e3, 0, 0.5, 0.999, 0.9999, 1], 7)  # A size that no other test compiles.
     worst = wg.worst_case(wg.Measure.empirical(losses), losses, 1.7)
     assert worst.status == Status.MAX_STEPS
     close(worst.risk, worst.measure.expect(losses), 1e-5)

@@ -9,6 +9,7 @@ rows, one variadic reduce adds the rows, and ordinary reductions finish the much
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +53,7 @@ def fold(
         axis_name: A mapped axis to reduce across as well.
         rows: How many copies of `terms` the compiler can unroll; fewer for a costlier one.
     """
+    chex.assert_equal_shape(jax.tree.leaves(arrays))
     results = by_platform(
         arrays,
         cpu=lambda: _fold_on_cpu(terms, jax.tree.map(jnp.ravel, arrays), reductions, rows),

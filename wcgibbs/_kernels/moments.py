@@ -15,7 +15,7 @@ from wcgibbs._kernels.placement import by_platform
 
 T = TypeVar("T")
 
-_SMALL_RADIUS = 0.1
+_SMALL_RADIUS = 0.25
 _HEADROOM = 30.0  # Exponents this far from 0 can be summed without overflow or underflow.
 
 

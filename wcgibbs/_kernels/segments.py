@@ -6,6 +6,7 @@ leading bits of each term are added as integers, which is exact in any order.
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,6 +22,7 @@ _FEW = 256  # The drift of this many terms is within the rounding of a mass.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def segment_sum(values: Array, segments: Array, size: int) -> Array:
     """The sum of the `values` in each of `size` segments of their leading axis."""
+    chex.assert_shape(segments, values.shape[:1])
 
     def add(terms: Array) -> Array:
         return jax.ops.segment_sum(terms, segments, size)

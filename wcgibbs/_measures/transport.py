@@ -15,6 +15,8 @@ from wcgibbs._measures.measure import Measure, as_measure, live_points
 
 _MAX_PIVOTS = 10**9
 
+_on_the_line = jax.jit(line_wasserstein)
+
 
 def wasserstein(p: Measure, q: Measure) -> Array:
     """The 1-Wasserstein distance, in the Euclidean norm, between measures of equal mass.
@@ -64,11 +66,6 @@ def transport_cost(positions: Array, surplus: Array) -> Array:
     places, rows = np.asarray(positions, float), np.asarray(surplus, float)
     costs = [_linear_program(places, row) for row in rows.reshape(-1, len(places))]
     return jnp.asarray(np.reshape(costs, rows.shape[:-1]), jnp.result_type(positions, surplus))
-
-
-@jax.jit
-def _on_the_line(positions: Array, surplus: Array) -> Array:
-    return line_wasserstein(positions, surplus)
 
 
 def _linear_program(positions: np.ndarray, surplus: np.ndarray) -> float:
