@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import gc
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(100_000, 50, 100)  # Tracing makes millions of objects that are not garbage.
 matplotlib.use("agg")
 np.set_printoptions(precision=3, suppress=True)
 settings.register_profile(
