@@ -1,5 +1,7 @@
 """Flax and Equinox networks with batch norm and dropout, called as the error messages say."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -124,17 +126,35 @@ def with_buffer():
     return model
 
 
+def shifted(model, point):
+    return by_row(model, (point[0] - model.shift[...], point[1]))
+
+
+def normalised(variables, point, frozen=True):
+    outputs, _ = linen.BatchNorm(frozen).apply(variables, point[0], mutable=["batch_stats"])
+    return (outputs.sum() - point[1]) ** 2
+
+
+def merged(state, point):
+    return by_row(nnx.merge(nnx.graphdef(evaluating(Flax(nnx.Rngs(0)))), state), point)
+
+
+def from_own_state(model, point):
+    return with_state(eqx.nn.State(model))(model, point)
+
+
 def wrong_calls():
     model, state = eqx.nn.make_with_state(Equinox)(KEY)
     normed = jax.jit(linen.BatchNorm(use_running_average=True).init)(KEY, X)
     yield by_row, Flax(nnx.Rngs(0)), r"batch statistics(?s:.*)nnx.split"
     yield by_row, evaluating(Flax(nnx.Rngs(0))), "batch statistics"
-    yield by_row, nnx.state(Flax(nnx.Rngs(0))), "batch statistics"
+    yield merged, nnx.state(Flax(nnx.Rngs(0))), "batch statistics"
     yield by_row, Flax(nnx.Rngs(0), norm=False), r"one mask(?s:.*)state=state"
-    yield by_row, with_buffer(), "a Variable, which would be trained"
-    yield by_row, normed, r"batch statistics(?s:.*)mutable="
-    yield by_row, (model, state), r"batch statistics(?s:.*)make_with_state"
-    yield by_row, Equinox(KEY), "batch statistics"
+    yield shifted, with_buffer(), "a Variable, which would be trained"
+    yield normalised, normed, r"batch statistics(?s:.*)mutable="
+    pair = eqx.nn.inference_mode(model), state
+    yield (lambda p, z: with_state(p[1])(p[0], z)), pair, r"statistics(?s:.*)make_with_state"
+    yield from_own_state, eqx.nn.inference_mode(Equinox(KEY)), "batch statistics"
     yield with_state(state), model, "one row at a time"
     yield with_state(None), Equinox(KEY, norm=False), r"one mask(?s:.*)loss_takes_key=True"
 
@@ -143,6 +163,34 @@ def test_a_module_that_would_train_wrongly_is_shown_the_right_call():
     for loss, params, message in wrong_calls():
         with pytest.raises(ValueError, match=message):
             train.fit(loss, params, TRAINING, optax.sgd(0.1), gamma=0.1, steps=1)
+
+
+def stopped(variables, point):
+    fixed = jax.lax.stop_gradient(variables["batch_stats"])
+    return normalised({**variables, "batch_stats": fixed}, point)
+
+
+def test_statistics_that_are_frozen_are_accepted_and_kept():
+    variables = linen.BatchNorm(use_running_average=True).init(KEY, X)
+    masked = optax.selective_transform(
+        optax.adamw(0.01), freeze_mask={"params": False, "batch_stats": True}
+    )
+
+    def fit(loss, optimizer):
+        return train.fit(loss, variables, TRAINING, optimizer, gamma=0.1, steps=2).params
+
+    for found in fit(normalised, masked), fit(stopped, optax.adam(0.01)):
+        assert jax.tree.all(
+            jax.tree.map(np.array_equal, *(x["batch_stats"] for x in (found, variables)))
+        )
+        assert (found["params"]["scale"] != 1).all()
+    assert jax.eval_shape(lambda: fit(stopped, optax.lbfgs())).keys() == variables.keys()
+
+    in_training_mode = functools.partial(normalised, frozen=False)
+    wrong = (stopped, optax.adamw(0.01)), (normalised, optax.lbfgs()), (in_training_mode, masked)
+    for loss, optimizer in wrong:
+        with pytest.raises(ValueError, match="batch statistics"):
+            fit(loss, optimizer)
 
 
 def right_calls():
@@ -156,6 +204,7 @@ def right_calls():
     yield by_row, Flax(nnx.Rngs(0), norm=False), True
     yield with_state(state), eqx.nn.inference_mode(model), False
     yield frozen_inside, model, False
+    yield by_row, with_buffer(), False
 
 
 def test_a_module_that_trains_rightly_by_rows_is_accepted():

@@ -134,7 +134,7 @@ def fit(
     (trained, untrained), state = split(params), as_state(state)
     model = as_model(loss, untrained, bool(loss_takes_key), state is not None)
     key = jax.random.key(jax.device_put(np.int32(0))) if key is None else key
-    require_trainable(model, trained, state, training.points, key)
+    require_trainable(model, trained, state, training.points, key, plan.optimizer)
     if batch_size is None:
         training = with_live_rows(training, model.batched)
     inputs = _loop.Inputs(model, training, held_out, key)

@@ -4,14 +4,18 @@ Neither library is imported: their classes are known by name. Where a module can
 rightly and wrongly, the loss is traced to see which.
 """
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from wcgibbs._core.pytree import PyTree
+from wcgibbs.train._dependence import positions, read_by, would_move
 from wcgibbs.train._model import Model
 from wcgibbs.train._parameters import split
 
@@ -50,11 +54,17 @@ _KEYED = """
 
     fit(loss, model, data, optimizer, loss_takes_key=True, ...)"""
 _STATISTICS = "batch statistics, which would be trained by gradient"
+_AS_A_PARAM = "which would be trained as a Param"
 _ONE_MASK = "dropout, which would use one mask at every step"
 
 
 def require_trainable(
-    model: Model, trained: PyTree, state: PyTree, points: PyTree, key: Array
+    model: Model,
+    trained: PyTree,
+    state: PyTree,
+    points: PyTree,
+    key: Array,
+    optimizer: optax.GradientTransformation,
 ) -> None:
     params = model.untrained.merge(trained)
 
@@ -63,20 +73,42 @@ def require_trainable(
         changed = Model(untrained, model.loss, model.takes_key, model.batched)
         return changed(trained, state, jax.tree.map(_two_rows, points), key, True)[0]
 
-    _check_flax(params, losses)
-    _check_equinox(params, losses, model)
+    def of_trained(trained: PyTree) -> Array:
+        return losses(model.untrained.merge(trained))
 
-
-def _check_flax(params: PyTree, losses: Callable[[PyTree], Array]) -> None:
-    if isinstance(params, Mapping) and "params" in params and "batch_stats" in params:
-        raise _refusal(_STATISTICS, _LINEN)
-    if _nodes(params, "flax.BatchStat"):
-        raise _refusal(_STATISTICS, _NNX)
-    for variable in _nodes(_nodes(params, "flax.Module"), "flax.Variable"):
-        if not _is(variable, "flax.Param") and _holds_floats(variable):
-            raise _refusal(f"a {type(variable).__name__}, which would be trained as a Param", _NNX)
+    for select, in_use, refusal in _not_for_training(trained, model):
+        if not (chosen := positions(select, trained)):
+            continue
+        try:  # A layer in training mode does not read its statistics, or raises as it updates them.
+            unread = in_use and not chosen <= read_by(of_trained, trained)
+            wrong = unread or would_move(chosen, trained, of_trained, optimizer)
+        except Exception as error:
+            raise refusal from error
+        if wrong:
+            raise refusal
     if _nodes(params, "flax.RngKey") and _reads_own_keys(params, losses):
         raise _refusal(_ONE_MASK, _NNX)
+    if not model.batched:
+        _check_equinox_modes(params, losses, model)
+
+
+def _not_for_training(
+    trained: PyTree, model: Model
+) -> Iterator[tuple[Callable[[PyTree], PyTree], bool, ValueError]]:
+    """How to select each kind, whether a rightly frozen one is always read, and its error."""
+    if isinstance(trained, Mapping) and "params" in trained and "batch_stats" in trained:
+        yield operator.itemgetter("batch_stats"), True, _refusal(_STATISTICS, _LINEN)
+    yield partial(_nodes, kind="flax.BatchStat"), True, _refusal(_STATISTICS, _NNX)
+    names = sorted({type(each).__name__ for each in _buffers(trained) if jax.tree.leaves(each)})
+    yield _buffers, False, _refusal(f"a {' and a '.join(names)}, {_AS_A_PARAM}", _NNX)
+    yield partial(_nodes, kind="equinox.State"), False, _refusal(_STATISTICS, _EQUINOX)
+    if not model.batched:
+        yield partial(_nodes, kind="equinox.StateIndex"), False, _refusal(_STATISTICS, _EQUINOX)
+
+
+def _buffers(tree: PyTree) -> list[Any]:
+    variables = _nodes(_nodes(tree, "flax.Module"), "flax.Variable")
+    return [x for x in variables if not _is(x, "flax.Param") and not _is(x, "flax.BatchStat")]
 
 
 def _reads_own_keys(params: PyTree, losses: Callable[[PyTree], Array]) -> bool:
@@ -92,13 +124,7 @@ def _reads_own_keys(params: PyTree, losses: Callable[[PyTree], Array]) -> bool:
     return False
 
 
-def _check_equinox(params: PyTree, losses: Callable[[PyTree], Array], model: Model) -> None:
-    if _holds_floats(_nodes(params, "equinox.State")):
-        raise _refusal(_STATISTICS, _EQUINOX)
-    if model.batched:
-        return
-    if _holds_floats(_nodes(params, "equinox.StateIndex")):
-        raise _refusal(_STATISTICS, _EQUINOX)
+def _check_equinox_modes(params: PyTree, losses: Callable[[PyTree], Array], model: Model) -> None:
     if _runs_in_training_mode(params, "equinox.BatchNorm", losses):
         raise _refusal("batch norm, which would see one row at a time", _EQUINOX)
     if not model.takes_key and _runs_in_training_mode(params, "equinox.Dropout", losses):
@@ -152,8 +178,3 @@ def _changed(tree: PyTree, kind: str, change: Callable[[Any], Any]) -> PyTree:
         return jax.tree.map(change, node) if _is(node, kind) else node
 
     return jax.tree.map(visit, tree, is_leaf=lambda node: _is(node, kind))
-
-
-def _holds_floats(tree: PyTree) -> bool:
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
-    return any(jnp.issubdtype(array.dtype, jnp.inexact) for array in arrays)

@@ -94,7 +94,19 @@ def next_iterate(
     grads: PyTree,
     objective: Callable[[PyTree], Array],
 ) -> Iterate:
-    """One update. A line search raises on a keyword that it does not know, and so does `sam`."""
+    updates, state = updates_at(optimizer, iterate, value, grads, objective)
+    return _cast_like(Iterate(optax.apply_updates(iterate.moved, updates), state), iterate)
+
+
+@_mixing_dtypes()
+def updates_at(
+    optimizer: optax.GradientTransformation,
+    iterate: Iterate,
+    value: Array,
+    grads: PyTree,
+    objective: Callable[[PyTree], Array],
+) -> tuple[PyTree, Any]:
+    """And the next state. A line search raises on an unknown keyword, and so does `sam`."""
     state = iterate.state
     ascent = optax.tree.conj(grads)  # For complex parameters, JAX's gradient is its conjugate.
     extras: dict[str, Any] = {"value": value, "grad": ascent, "value_fn": objective}
@@ -105,8 +117,7 @@ def next_iterate(
     if _parts(state, contrib.SAMState):
         extras = {"grad_fn": lambda params, _: optax.tree.conj(jax.grad(objective)(params))}
     update = optax.with_extra_args_support(optimizer).update
-    updates, state = update(ascent, state, iterate.moved, **extras)
-    return _cast_like(Iterate(optax.apply_updates(iterate.moved, updates), state), iterate)
+    return update(ascent, state, iterate.moved, **extras)
 
 
 def value_and_grad_at(
