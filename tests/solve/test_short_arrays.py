@@ -1,6 +1,7 @@
 """Sizes whose solve is one kernel, on each side of the thresholds of a short pass."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -8,9 +9,11 @@ import wcgibbs as wg
 from tests.balls.oracles import KINDS, expected
 from tests.oracle import close, shaped_losses
 
+weighted_risk = jax.jit(wg.worst_case_risk)
+
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("KL", 128), ("KL", 1001), ("KL", 20_001), ("Hellinger", 190)]
+    ("name", "size"), [("KL", 63), ("KL", 1001), ("KL", 20_001), ("Hellinger", 192)]
 )
 def test_alone_and_in_lanes(name, size):
     ball, losses = KINDS[name].make(size), shaped_losses("logistic", size)
@@ -26,3 +29,20 @@ def test_alone_and_in_lanes(name, size):
         np.stack([losses, 2 * losses])
     )
     close(lanes, [even, 2 * even], 1e-5)
+
+
+@pytest.mark.parametrize("constant", ["losses", "weights", "both"])
+def test_arrays_that_jit_closes_over(constant):
+    """XLA treats a constant of more than 10,000 bytes apart, and can abort on one in a kernel."""
+    arrays = {"losses": shaped_losses("logistic", 3000), "weights": np.float32([1, 3] * 1500)}
+    passed = {name: x for name, x in arrays.items() if constant not in (name, "both")}
+    risk = jax.jit(lambda gamma, passed: wg.worst_case_risk(gamma=gamma, **arrays | passed))
+    close(risk(0.3, passed), expected("KL", *arrays.values(), 0.3)[0], 1e-5)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -1.0])
+@pytest.mark.parametrize("size", [1001, 40_000])
+def test_a_bad_weight_is_not_lost_in_a_pass(size, bad):
+    """The maxima of a pass may drop a NaN, so the weight must show in a sum."""
+    losses, weights = shaped_losses("logistic", size), jnp.ones(size).at[size // 3].set(bad)
+    assert np.isnan(weighted_risk(losses, 0.3, weights=weights))

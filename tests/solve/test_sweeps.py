@@ -101,3 +101,13 @@ def test_many_models_with_a_hard_and_a_nan_lane():
     assert np.flatnonzero(np.isnan(risks)).tolist() == [300]
     for lane in (0, 7, 200, 201, 299, 401, 402, 600):
         close(risks[lane], numpy_worst_case(losses[lane], gammas[lane])[0], 1e-5)
+
+
+def test_a_traced_measure_whose_weights_differ_only_inside():
+    losses, masses = shaped_losses("logistic", SIZE), np.ones(SIZE)
+    risk = jax.jit(lambda reference: wg.worst_case(reference, reference.points, 0.5).risk)
+    close(risk(wg.Measure.empirical(losses)), numpy_worst_case(losses, 0.5)[0], 1e-5)
+    masses[1:-1] = np.where(losses[1:-1] > 1, 3, 1)
+    close(
+        risk(wg.Measure.empirical(losses, masses)), numpy_worst_case(losses, 0.5, masses)[0], 1e-5
+    )

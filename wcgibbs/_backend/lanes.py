@@ -4,7 +4,7 @@ Under a plain `vmap` a loop lasts as long as its slowest lane and streams every 
 memory at each step. In chunks, a hard lane holds up only its neighbours.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from wcgibbs._backend.placement import PyTree, by_platform, in_mesh_of
+from wcgibbs._backend.deferred import Site, deferred
+from wcgibbs._backend.placement import PyTree, by_platform, has_mesh, in_mesh_of
 from wcgibbs._backend.tuning import LANE_CHUNK
 
 
@@ -27,15 +28,16 @@ def _in_any_lane_rule(size: int, mapped: Any, flag: Array) -> tuple[Array, bool]
     return in_any_lane(flag.any(0)), False
 
 
-@custom_vmap
-def is_mapped(array: Array) -> Array:
-    """Whether `vmap` maps the array: a constant, so XLA compiles one side of a `cond` on it."""
-    return jnp.asarray(False)
+def only_in_lanes(improve: Callable[..., Array], value: Array, *more: PyTree) -> Array:
+    """`improve(value, *more)` if `vmap` is known to map any of them, or else `value`."""
+    if has_mesh((value, more)):
+        return value
+    leaves, structure = jax.tree.flatten((value, *more))
 
+    def kernel(site: Site, operands: Sequence[Array]) -> list[Array]:
+        return [improve(*jax.tree.unflatten(structure, operands)) if site.in_lanes else operands[0]]
 
-@is_mapped.def_vmap
-def _is_mapped_rule(size: int, mapped: Any, array: Array) -> tuple[Array, bool]:
-    return jnp.asarray(True), False
+    return deferred(kernel, leaves, [jax.typeof(value)])[0]
 
 
 def map_lanes(

@@ -23,6 +23,11 @@ def _meshes(arrays: PyTree) -> list[AbstractMesh]:
     return [*placed, jax.sharding.get_abstract_mesh()]
 
 
+def has_mesh(arrays: PyTree) -> bool:
+    """Whether they are on a mesh, even of one device, or inside `shard_map`."""
+    return not all(mesh.empty for mesh in _meshes(arrays))
+
+
 def is_distributed(arrays: PyTree) -> bool:
     """Whether the compiler may split these arrays over devices.
 
@@ -52,18 +57,20 @@ def _plain_only() -> bool:
     return choice == "plain"
 
 
+def needs_plain_form(arrays: PyTree) -> bool:
+    """A form that is tuned for one device may index into the arrays, which these do not allow."""
+    too_long = any(leaf.size > MAX_INDEX for leaf in jax.tree.leaves(arrays))
+    return _plain_only() or too_long or is_distributed(arrays)
+
+
 def by_platform(
     arrays: PyTree,
     cpu: Callable[[], T],
     plain: Callable[[], T],
     accelerator: Callable[[], T] | None = None,
 ) -> T:
-    """Runs the form for one CPU or for one accelerator, or else `plain`, which suits any arrays.
-
-    The first two may index into the arrays, so long or distributed ones take the plain form.
-    """
-    too_long = any(leaf.size > MAX_INDEX for leaf in jax.tree.leaves(arrays))
-    if _plain_only() or too_long or is_distributed(arrays):
+    """Runs the form for one CPU or for one accelerator, or else `plain`, which suits any arrays."""
+    if needs_plain_form(arrays):
         return plain()
     return lax.platform_dependent(cpu=cpu, default=accelerator or plain)
 

@@ -3,14 +3,18 @@
 They were measured with jax 0.10.2 on x86 CPUs. After changing one, run the benchmarks.
 """
 
-# Passes over the data (`fold.py`).
-SERIAL = 128  # Added one by one, so many terms cost less than launching a further reduction.
-SERIAL_IN_LANES = 24  # Many lanes share that launch.
+# Passes over the data (`cpu_fold.py`).
+SERIAL = 24  # In lanes, so many terms added one by one cost less than a further reduction.
 LONG_PASS = 2**15  # From here a library reduction of the partial results repays its start-up.
 PASS_BLOCK = 2**18  # Keeps the partial results in cache.
 UNROLL_BUDGET = 270  # LLVM unrolls up to 300 instructions, and ours is an estimate.
 VECTOR = 8  # Unless a strip's length is a multiple of this, a pass is six times slower.
-ROUND_SIZE = 64  # A short pass over a multiple of this is not padded.
+ROUND_SIZE = (
+    64  # A short pass over a multiple of this wastes nothing. A shorter row is not vectorised.
+)
+
+# XLA makes about one fusion of so few small operations anyway (`stretches.py`).
+MIN_STRETCH = 10
 
 # Lanes (`lanes.py`).
 LANE_CHUNK = 2**18  # The atoms of all the lanes that are solved together stay in cache.

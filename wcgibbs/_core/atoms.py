@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._backend.placement import AxisName, largest, total
-from wcgibbs._core.floats import exponent_of
+from wcgibbs._core.floats import rough_log
 from wcgibbs._core.logspace import finite_or_zero, safe_log
 from wcgibbs._core.pytree import pytree_dataclass, static
 
@@ -72,13 +72,11 @@ class Atoms:
         return self.only_live(jnp.exp(exponent))
 
     def log_masses(self, roughly: bool = False) -> Array:
-        """`roughly` allows an error of 1, to save a logarithm."""
+        """`roughly` saves a logarithm. It errs by 0.1, and takes 0 for the least normal weight."""
         if self.log_weights is not None:
             return self.log_weights
         if self.weights is not None and roughly:
-            return self.only_live(
-                exponent_of(self.weights).astype(self.weights.dtype) * math.log(2), -jnp.inf
-            )
+            return rough_log(self.weights)
         if self.weights is not None:
             return safe_log(self.weights)
         return self.only_live(jnp.zeros_like(self.losses), -jnp.inf)

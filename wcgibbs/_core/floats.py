@@ -1,5 +1,7 @@
 """Exact operations on the bits of floating-point numbers."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,6 +17,13 @@ def exponent_of(value: Array) -> Array:
     """`floor(log2(value))` of a value that is not negative."""
     info = jnp.finfo(value.dtype)
     return (lax.bitcast_convert_type(value, f"int{info.bits}") >> info.nmant) - (info.maxexp - 1)
+
+
+def rough_log(value: Array) -> Array:
+    """Within 0.1 of the log of a normal number, whose bits are nearly linear in it. Finite at 0."""
+    info = jnp.finfo(value.dtype)
+    bits = lax.bitcast_convert_type(value, f"int{info.bits}").astype(value.dtype)
+    return bits * (math.log(2) / 2**info.nmant) - math.log(2) * (info.maxexp - 1)
 
 
 def ordinal_of(value: Array) -> Array:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._backend.derivative import with_derivative
-from wcgibbs._backend.fold import MAX, SUM, Reducer, fold
+from wcgibbs._backend.fold import fold
 from wcgibbs._backend.placement import AxisName, spread_like, with_auto_axes
+from wcgibbs._backend.reducers import MAX, SUM, Reducer
 from wcgibbs._backend.tuning import FEW_GROUPS
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero, safe_log

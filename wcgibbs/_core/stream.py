@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._backend import tuning
-from wcgibbs._backend.fold import MAX, SUM, Reducer
 from wcgibbs._backend.placement import AxisName, by_platform
+from wcgibbs._backend.reducers import MAX, SUM, Reducer
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero
 from wcgibbs._core.pytree import PyTree

@@ -14,9 +14,8 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 
 from wcgibbs._backend.lanes import map_lanes
-from wcgibbs._backend.one_kernel import as_one_kernel
 from wcgibbs._backend.placement import is_vmap_axis
-from wcgibbs._backend.tuning import LONG_PASS
+from wcgibbs._backend.stretches import in_few_kernels
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._solve.regimes import Solution
 
@@ -27,15 +26,12 @@ Levels = tuple[tuple[bool, ...], ...]
 """For each level of lanes, outermost first, which leaves of `(ball, atoms, radii)` it maps."""
 
 
-def batched(sweep: Sweep, ball: Any, atoms: Atoms, radii: Array, only_folds: bool) -> Solution:
-    """`sweep(ball, atoms, radii)`, in a form that `vmap` treats as above. It has no derivative.
-
-    `only_folds` promises that one radius reads the atoms through `fold` alone.
-    """
+def batched(sweep: Sweep, ball: Any, atoms: Atoms, radii: Array) -> Solution:
+    """`sweep(ball, atoms, radii)`, in a form that `vmap` treats as above. It has no derivative."""
     problem = jax.lax.stop_gradient((ball, atoms, radii))
     if is_vmap_axis(atoms.axis_name):  # A custom rule would hide the axis from its collectives.
         return _in_lanes(sweep, (), *problem)
-    return _collector(sweep, (), only_folds)(*problem)
+    return _collector(sweep, ())(*problem)
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -47,21 +43,22 @@ def _in_lanes(sweep: Sweep, levels: Levels, *problem: Any) -> Solution:
     return map_lanes(functools.partial(_in_lanes, sweep, levels[1:]), problem, levels[0], work)
 
 
+@jax.jit(static_argnums=(0, 1))
+def _compiled(sweep: Sweep, levels: Levels, *problem: Any) -> Solution:
+    return in_few_kernels(functools.partial(_in_lanes, sweep, levels), *problem)
+
+
 @functools.cache
-def _collector(sweep: Sweep, levels: Levels, only_folds: bool) -> Sweep:
+def _collector(sweep: Sweep, levels: Levels) -> Sweep:
     @custom_vmap
     def collect(ball: Any, atoms: Atoms, radii: Array) -> Solution:
-        solve = functools.partial(_in_lanes, sweep, levels)
-        short = radii.ndim == 0 and atoms.losses.size < LONG_PASS and atoms.axis_name is None
-        if only_folds and short:
-            return as_one_kernel(solve, ball, atoms, radii)
-        return solve(ball, atoms, radii)
+        return _compiled(sweep, levels, ball, atoms, radii)
 
     @collect.def_vmap
     def rule(size: int, mapped: Any, ball: Any, atoms: Atoms, radii: Array) -> tuple[Solution, Any]:
         flags = tuple(jax.tree.leaves(mapped))
         if any(flags[:-1]):
-            solution = _collector(sweep, (flags, *levels), False)(ball, atoms, radii)
+            solution = _collector(sweep, (flags, *levels))(ball, atoms, radii)
         else:
             radii_last = collect(ball, atoms, jnp.moveaxis(radii, 0, -1))
             axis = radii_last.status.ndim - 1

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from wcgibbs._backend.fold import fold
+from wcgibbs._backend.reducers import SUM
 from wcgibbs._backend.tuning import ROUND_SIZE
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.moments import variance_and_third
@@ -41,7 +43,8 @@ class Binned(NamedTuple):
         # of 0 cannot vouch for them. The constant is exact for losses spread evenly over a bin.
         variance = self.variance + jnp.finfo(fourth.dtype).eps
         inexact = (self.log_mass > -jnp.inf) & (self.high > self.low)
-        return jnp.where(inexact, fourth * variance / 360, 0).sum()
+        errors = jnp.where(inexact, fourth * variance / 360, 0)
+        return fold(lambda x: [x], errors, [SUM], None)[0]  # It may be inside a single kernel.
 
 
 def grid_for(summary: Summary, make_grid: MakeGrid) -> Grid:

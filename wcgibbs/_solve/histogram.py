@@ -49,12 +49,13 @@ def histogram(
 
 
 def _sum_by_bin(bins: Array, columns: Array, num_bins: int, run: int) -> Array:
+    """The runs interleave, so that an addition seldom waits for the one before it in its bin."""
     num_runs = -(-bins.size // run)
 
     def scatter(bins: Array, columns: Array) -> Array:
         position = jnp.arange(bins.size, dtype=jnp.int32).reshape(bins.shape)
         table = jnp.zeros((num_runs * num_bins, columns.shape[-1]), columns.dtype)
-        table = table.at[position // run * num_bins + bins].add(
+        table = table.at[position % num_runs * num_bins + bins].add(
             columns, mode="promise_in_bounds", wrap_negative_indices=False
         )
         return table.reshape(num_runs, -1).sum(0).reshape(num_bins, -1)

@@ -1,5 +1,6 @@
 """The facts about the atoms that do not depend on the radius."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._backend import tuning
-from wcgibbs._backend.fold import MAX, SUM, fold
+from wcgibbs._backend.fold import fold
 from wcgibbs._backend.placement import is_distributed
+from wcgibbs._backend.reducers import MAX, SUM
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.floats import exponent_of, power_of_two
 from wcgibbs._core.moments import variance_and_third
@@ -73,8 +75,8 @@ def summarize(atoms: Atoms) -> Summary:
             sound = atoms.log_weights < jnp.inf
             return [*ends, jnp.where(sound, shrunk, jnp.nan), atoms.log_weights]
         if atoms.weights is not None:
-            sound = (atoms.weights >= 0) & (atoms.weights < jnp.inf)
-            return [*ends, jnp.where(sound, shrunk, jnp.nan), atoms.weights]
+            # NaN for a weight that is negative or not finite, at half the cost of comparing.
+            return [*ends, shrunk + 0 * jnp.sqrt(atoms.weights), atoms.weights]
         return [*ends, shrunk, *([] if atoms.mask is None else [atoms.mask.astype(losses.dtype)])]
 
     extra = [MAX] if atoms.weighted else [] if atoms.mask is None else [SUM]
@@ -91,14 +93,16 @@ def summarize(atoms: Atoms) -> Summary:
     else:
         log_unit, log_top_unit = _units_of_weights(more[0]) if atoms.weighted else (zero, zero)
         sums = _sums(atoms, top, inverse_scale, centre, log_unit, log_top_unit)
-    (top_mass, rest, *sums), top_in_unit = sums, jnp.exp(log_top_unit - log_unit)
+    top_mass, rest, *sums = sums
+    on_top = top_mass * jnp.exp(log_top_unit - log_unit)
     if atoms.weighted:
-        mass = rest + top_mass * top_in_unit
-        odds, log_odds = rest / (top_mass * top_in_unit), jnp.log(rest) - jnp.log(top_mass)
+        mass = rest + on_top
+        odds, log_odds = rest / on_top, jnp.log(rest) - jnp.log(top_mass)
         surprise = jnp.where(odds < jnp.inf, jnp.log1p(odds), log_odds + (log_unit - log_top_unit))
     else:
         mass, surprise = more[0] if more else zero + size, jnp.log1p(rest / top_mass)
-    m1, m2, m3 = (value * (1 / mass) for value in sums)
+    height = top * inverse_scale - centre
+    m1, m2, m3 = ((x + on_top * height**k) * (1 / mass) for k, x in enumerate(sums, 1))
     variance, third = variance_and_third(m1, m2, m3)
     return Summary(
         flaw=jnp.where(jnp.isfinite(shrunk), 0, shrunk),
@@ -124,7 +128,7 @@ def _sums(
     log_unit: Array,
     log_top_unit: Array,
 ) -> list[Array]:
-    """The top atoms' mass, in a unit of its own; the mass of the rest; and three moments.
+    """The top atoms' mass, in a unit of its own; the mass of the rest; and their three moments.
 
     With log-weights, the largest of the top atoms' follows.
     """
@@ -134,14 +138,12 @@ def _sums(
         if atoms.log_weights is None:
             own, masses = atoms.masses(log_top_unit), atoms.masses(log_unit)
         else:  # One exponential serves both.
-            own = atoms.masses(jnp.where(on_top, log_top_unit, log_unit))
-            masses = jnp.where(on_top, own * jnp.exp(log_top_unit - log_unit), own)
+            own = masses = atoms.masses(jnp.where(on_top, log_top_unit, log_unit))
             heaviest = [jnp.where(on_top, atoms.log_weights, -jnp.inf)]
-        x = atoms.deviations(inverse_scale, centre)
-        powers = [masses * x, masses * x * x, masses * x * x * x]
-        # A comparison that is used twice is stored whole by XLA on GPU (jax 0.11.2).
-        rest = jnp.where(atoms.losses < top, masses, 0)
-        return [jnp.where(on_top, own, 0), rest, *powers, *heaviest]
+        # A comparison that is used twice can be stored whole by XLA on GPU (jax 0.11.2).
+        rest, x = jnp.where(atoms.losses < top, masses, 0), atoms.deviations(inverse_scale, centre)
+        powers = itertools.accumulate([rest, x, x, x], lax.mul)
+        return [jnp.where(on_top, own, 0), *powers, *heaviest]
 
     extra = [] if atoms.log_weights is None else [MAX]
     return fold(terms, atoms, [SUM] * 5 + extra, atoms.axis_name)

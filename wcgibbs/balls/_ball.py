@@ -14,6 +14,7 @@ from jax import Array, lax
 from wcgibbs._backend import tuning
 from wcgibbs._backend.derivative import with_derivative
 from wcgibbs._backend.lanes import in_any_lane
+from wcgibbs._backend.placement import needs_plain_form
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import snap
 from wcgibbs._core.pytree import pytree_dataclass
@@ -40,7 +41,6 @@ class Ball:
     """
 
     _any_mass: ClassVar[bool] = False  # Whether the reference may have a mass other than 1.
-    _only_folds: ClassVar[bool] = False  # Whether `_solve` reads the atoms through `fold` alone.
 
     def __init_subclass__(cls) -> None:
         pytree_dataclass(cls)
@@ -103,13 +103,13 @@ def takes_any_mass(ball: Ball) -> bool:
 def solve(ball: Ball, atoms: Atoms, gamma: Array) -> Solution:
     """The worst case at a scalar `gamma` or a vector of them, with every field differentiable."""
     problem = ball, atoms, gamma.astype(atoms.losses.dtype)
-    return with_derivative(_solution_rule, batched(_sweep, *problem, ball._only_folds), problem)
+    return with_derivative(_solution_rule, batched(_sweep, *problem), problem)
 
 
 def solve_for_risk(ball: Ball, atoms: Atoms, gamma: Array) -> Array:
     """The worst-case risk alone: NaN if the solver gave up."""
     problem = ball, atoms, gamma.astype(atoms.losses.dtype)
-    solution = batched(_sweep, *problem, ball._only_folds)
+    solution = batched(_sweep, *problem)
     risk = with_derivative(_risk_rule, solution.risk, (problem, solution))
     return nan_unless(solution.status != Status.MAX_STEPS, risk)
 
@@ -157,7 +157,16 @@ def _sweep(ball: Ball, atoms: Atoms, gammas: Array) -> Solution:
         solution = solve_on(Atoms(atoms.losses))
         return solution._replace(log_mass=solution.log_mass + atoms.log_masses().max())
 
-    return lax.cond(in_any_lane(~atoms.is_even_probability()), lambda: solve_on(atoms), unweighted)
+    return lax.cond(in_any_lane(~_is_even(atoms)), lambda: solve_on(atoms), unweighted)
+
+
+def _is_even(atoms: Atoms) -> Array:
+    """Nearly all uneven weights differ at their two ends, and then the rest need not be read."""
+    if needs_plain_form(atoms):
+        return atoms.is_even_probability()
+    log_masses = atoms.log_masses().ravel()
+    agree = log_masses[0] == log_masses[-1]
+    return lax.cond(in_any_lane(agree), atoms.is_even_probability, lambda: agree)
 
 
 def _radii(ball: Ball, atoms: Atoms, log_mass: Array, gammas: Array) -> Array:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.fold import MAX
 from wcgibbs._backend.placement import spread_like, with_auto_axes
+from wcgibbs._backend.reducers import MAX
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero, safe_log
 from wcgibbs._core.stream import Stored, Stream

@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from wcgibbs._backend.fold import MAX, SUM, Reducer
 from wcgibbs._backend.placement import spread_like
+from wcgibbs._backend.reducers import MAX, SUM, Reducer
 from wcgibbs._core import grouping
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.divergence import kl_of_log_density

@@ -1,11 +1,13 @@
 """The KL ball: its worst case is the exponential tilt of the reference."""
 
+import functools
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._backend.derivative import push_forward
+from wcgibbs._backend.tuning import MIN_RADII
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import select
 from wcgibbs._core.status import Status
@@ -35,7 +37,6 @@ class KL(Ball):
     """
 
     _any_mass: ClassVar[bool] = True
-    _only_folds: ClassVar[bool] = True
 
     def _limit(self, surprise: Array) -> Array:
         return surprise
@@ -44,13 +45,15 @@ class KL(Ball):
         return _conclude(span, radius, _find_root(atoms, span, radius))
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
+        # Among many radii one is nearly always small, so a lean pass would not repay compiling.
+        find_root = functools.partial(_find_root, lean=radii.size < MIN_RADII)
+
         def on_bins(binned: Binned) -> FindRoot:
             small = self._prepare(binned.atoms, summarize(binned.atoms))
-            return lambda radius: _unbinned(binned, small, _find_root(binned.atoms, small, radius))
+            return lambda radius: _unbinned(binned, small, find_root(binned.atoms, small, radius))
 
-        roots = roots_by_binning(
-            atoms, span, radii, below_top, lambda r: _find_root(atoms, span, r), on_bins
-        )
+        on_atoms = functools.partial(find_root, atoms, span)
+        roots = roots_by_binning(atoms, span, radii, below_top, on_atoms, on_bins)
         return _conclude(span, radii, roots)
 
     def _least_radius(self, atoms: Atoms, span: Span, risk: Array) -> Array:
@@ -71,10 +74,10 @@ class KL(Ball):
         return derivatives.tangents(atoms, solution, d_atoms.losses, d_log_weights, d_radius)
 
 
-def _find_root(atoms: Atoms, span: Span, radius: Array) -> Root:
+def _find_root(atoms: Atoms, span: Span, radius: Array, lean: bool = True) -> Root:
     needed = classify(span, radius) == Status.CONVERGED
     guess = guess_for_radius(atoms, span.summary, radius)
-    return tilt_with_kl(atoms, span.summary, radius, guess, needed)
+    return tilt_with_kl(atoms, span.summary, radius, guess, needed, lean)
 
 
 def _unbinned(binned: Binned, small: Span, root: Root) -> Root:

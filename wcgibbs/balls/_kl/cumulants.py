@@ -2,22 +2,21 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.fold import MAX, SUM, fold
-from wcgibbs._backend.lanes import in_any_lane, is_mapped
+from wcgibbs._backend.fold import fold
+from wcgibbs._backend.lanes import in_any_lane
 from wcgibbs._backend.placement import by_platform
-from wcgibbs._backend.tuning import LONG_LANE, LONG_PASS
+from wcgibbs._backend.reducers import MAX, SUM
+from wcgibbs._backend.tuning import LONG_LANE
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.divergence import SERIES_RADIUS, kl_series
 from wcgibbs._core.floats import at_least
 from wcgibbs._core.moments import variance_and_third
 from wcgibbs._solve.summary import Summary
-
-T = TypeVar("T")
 
 _SMALL_RADIUS = 0.25  # Below this, a KL taken as a difference misses the float32 tolerances.
 
@@ -83,9 +82,10 @@ def tilted_cumulants(
     if radius is None or atoms.losses.size < LONG_LANE:
         tilted, *sums, excess, peak = careful()
     else:  # On CPU the excess is a third of the pass.
-        brief = ~is_mapped(t) & (atoms.losses.size < LONG_PASS)  # Then the launch is the cost.
-        needed = brief | (radius < _SMALL_RADIUS)
-        tilted, *sums, excess, peak = _skippable(atoms, needed, careful, lean)
+        needed = in_any_lane(radius < _SMALL_RADIUS)
+        # A GPU would pay more for the branch than for the excess.
+        needed = by_platform(atoms, cpu=lambda: needed, plain=lambda: needed | True)
+        tilted, *sums, excess, peak = lax.cond(needed, careful, lean)
     per_mass = 1 / tilted
     m1, m2, m3, m4 = (value * per_mass for value in sums)
     log_partition = jnp.log(tilted / summary.mass) + shift
@@ -101,8 +101,3 @@ def tilted_cumulants(
     return Cumulants(
         log_partition, jnp.where(near, kl_near, m1 - log_partition), m1, k2, k3, k4, peak
     )
-
-
-def _skippable(atoms: Atoms, needed: Array, work: Callable[[], T], shortcut: Callable[[], T]) -> T:
-    """`work`, or on CPU its `shortcut` if no lane needs it. A GPU would pay more for the branch."""
-    return by_platform(atoms, cpu=lambda: lax.cond(in_any_lane(needed), work, shortcut), plain=work)

@@ -1,11 +1,11 @@
 """First guesses of the inverse temperature. A poor one costs passes, never accuracy."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from wcgibbs._backend.fold import SUM, fold
-from wcgibbs._backend.lanes import is_mapped
-from wcgibbs._backend.placement import is_distributed
+from wcgibbs._backend.fold import fold
+from wcgibbs._backend.lanes import only_in_lanes
+from wcgibbs._backend.reducers import SUM
 from wcgibbs._backend.tuning import LONG_LANE
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.moments import variance_and_third
@@ -28,10 +28,10 @@ def guess_for_radius(atoms: Atoms, summary: Summary, radius: Array) -> Array:
     # The top atoms' exponent is measured from the tilted mean, which lies `radius` higher.
     tail = _inverse_kl_density(jnp.log(radius) + summary.surprise) + radius
     t = jnp.fmin(bulk, tail / (summary.top - summary.mean))
-    if is_distributed(atoms) or atoms.axis_name is not None or atoms.losses.size < LONG_LANE:
+    if atoms.axis_name is not None or atoms.losses.size < LONG_LANE:
         return t
     # Among many lanes some guess is poor, and all wait for it. This is cheaper than a solver step.
-    return lax.cond(is_mapped(t), lambda: _refine(t, atoms, summary, radius), lambda: t)
+    return only_in_lanes(_refine, t, atoms, summary, radius)
 
 
 def guess_for_risk(summary: Summary, risk: Array) -> Array:

@@ -50,9 +50,12 @@ class _Progress(NamedTuple):
 
 
 def tilt_with_kl(
-    atoms: Atoms, summary: Summary, radius: Array, guess: Array, needed: Array
+    atoms: Atoms, summary: Summary, radius: Array, guess: Array, needed: Array, lean: bool
 ) -> Root:
-    """The tilt whose KL from the normalised atoms is `radius`. No pass is made unless `needed`."""
+    """The tilt whose KL from the normalised atoms is `radius`. No pass is made unless `needed`.
+
+    With `lean`, a cheaper pass is compiled too, which serves if the radius is large.
+    """
     eps = jnp.finfo(radius.dtype).eps
 
     def progress(m: Cumulants, t: Array, centre: Array) -> _Progress:
@@ -66,7 +69,8 @@ def tilt_with_kl(
         return tilt.centre + (tilt.offset + 2 * (radius - tilt.kl) / (tilt.t + t))
 
     floor = jnp.sqrt(2 * radius) / (summary.top - summary.bottom)  # Half of Hoeffding's bound.
-    return _search(atoms, summary, progress, next_centre, guess, floor, needed, radius)
+    known = radius if lean else None
+    return _search(atoms, summary, progress, next_centre, guess, floor, needed, known)
 
 
 def tilt_with_mean(atoms: Atoms, summary: Summary, risk: Array, needed: Array) -> Root:

@@ -7,8 +7,9 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from wcgibbs._backend.fold import SUM, fold
+from wcgibbs._backend.fold import fold
 from wcgibbs._backend.placement import total
+from wcgibbs._backend.reducers import SUM
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import select
 from wcgibbs._solve.binning import Binned
@@ -28,7 +29,6 @@ class Power(Smooth):
     """A ball whose radius is `_unit` times the Cressie-Read divergence of power `_k`."""
 
     _unit: ClassVar[float] = 1.0
-    _only_folds: ClassVar[bool] = True
 
     @property
     def _k(self) -> float:

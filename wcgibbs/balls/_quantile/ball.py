@@ -3,7 +3,7 @@
 With the threshold's atoms known, the weights are a plain formula, which is what is differentiated.
 """
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,6 @@ _LEAST_LOG_SHARE = -60.0  # A sweep adds linear masses, which smaller shares wou
 
 
 class _Quantile(Ball):
-    _only_folds: ClassVar[bool] = True
-
     def _share(self, radius: Array) -> Share:
         raise NotImplementedError
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.fold import MAX, SUM, fold
+from wcgibbs._backend.fold import fold
+from wcgibbs._backend.reducers import MAX, SUM
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.floats import from_ordinal, ordinal_of
 from wcgibbs._solve.search import MAX_STEPS, Root

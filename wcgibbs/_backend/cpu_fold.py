@@ -1,0 +1,118 @@
+"""The three forms of a `fold` on CPU.
+
+There a variadic reduction is vectorised only when its axis is short enough to unroll and is not the
+last (jax 0.10.2). So a long pass, or one in lanes, views the data as a few long *strips*, adds the
+strips in one such reduction, and then finishes the much smaller result. A short pass on its own is
+a loop inside one kernel, which adds one *row* of the data at a time.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from wcgibbs._backend.one_kernel import as_one_kernel
+from wcgibbs._backend.reducers import MAX, SUM, Reducer, combine, separately, together
+from wcgibbs._backend.tuning import LONG_PASS, PASS_BLOCK, ROUND_SIZE, SERIAL, VECTOR
+from wcgibbs._backend.unrolling import instructions_of, strips_for
+
+Vectors = Sequence[Array]
+Terms = Callable[[Vectors], Sequence[Array]]
+
+
+def fold_on_cpu(
+    terms: Terms, arrays: Vectors, reductions: Sequence[Reducer], in_lanes: bool
+) -> Array:
+    """A vector with one result for each term. The form for lanes needs no marked kernel."""
+    size = len(arrays[0])
+    if size >= LONG_PASS:
+        return _in_blocks(terms, arrays, reductions)
+    if in_lanes:
+        return _in_lanes(terms, arrays, reductions)
+    if size < ROUND_SIZE:
+        return _finish(lax.optimization_barrier(terms(arrays)), reductions)
+    return as_one_kernel(lambda arrays: _in_rows(terms, arrays, reductions), arrays)
+
+
+def _in_rows(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
+    size = len(arrays[0])
+    # Rounding errors grow with both the length of the rows and their number.
+    length = ROUND_SIZE if size <= ROUND_SIZE**2 else 2 * ROUND_SIZE
+
+    def add_row(index: Array, partial: list[Array]) -> list[Array]:
+        start = jnp.minimum(index * length, size - length)
+        values = terms(_part(arrays, start, length))
+        if size % length:  # The last row overlaps the one before it.
+            fresh = jnp.arange(length, dtype=index.dtype) >= index * length - start
+            values = _masked(fresh, values, reductions)
+        return combine(partial, values, reductions)
+
+    first = terms(_part(arrays, 0, length))
+    empty = [jnp.full_like(x, how.identity) for x, how in zip(first, reductions, strict=True)]
+    return _finish(lax.fori_loop(0, -(-size // length), add_row, empty), reductions)
+
+
+def _finish(partial: Vectors, reductions: Sequence[Reducer]) -> Array:
+    """Each operand of a reduction adds to the time that a call takes to start, so this has two."""
+    sums, maxima = together([jnp.stack(partial)] * 2, [SUM, MAX], axis=1)
+    return jnp.where(_are_sums(reductions), sums, maxima)
+
+
+def _in_lanes(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
+    size = len(arrays[0])
+    if size <= SERIAL:
+        return jnp.stack(together(terms(arrays), reductions))
+    cost = _cost(terms, arrays, reductions) + (len(reductions) + 2 if size % ROUND_SIZE else 0)
+    # A power of two, so that round sizes need no padding.
+    strips = 2 ** int(math.log2(strips_for(cost, most=ROUND_SIZE // VECTOR)))
+    # A tail is not vectorised, and could take longer than all the rest.
+    length = size + -size % (strips * VECTOR)
+    if length > size:
+        arrays = lax.optimization_barrier([jnp.pad(x, (0, length - size)) for x in arrays])
+    values = terms([x.reshape(strips, -1) for x in arrays])
+    if length > size:
+        real = jnp.arange(length, dtype=jnp.int32).reshape(strips, -1) < size
+        values = _masked(real, values, reductions)
+    partial = together(values, reductions)
+    if length // strips > 2 * SERIAL:
+        partial = together([x.reshape(VECTOR, -1) for x in partial], reductions)
+    return jnp.stack(together(partial, reductions))
+
+
+def _in_blocks(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
+    size, strips = len(arrays[0]), strips_for(_cost(terms, arrays, reductions), most=16)
+    # Inside a loop over blocks, XLA cannot store a term whole to share it between two passes.
+    longest = PASS_BLOCK * min(strips, 8) // 8  # Fewer strips leave more partial results.
+    num_blocks = 1 if size <= PASS_BLOCK // 2 else max(2, -(-size // longest))
+    if num_blocks == 1:  # Given constants, XLA would take a second to make the pass itself.
+        arrays = lax.optimization_barrier(arrays)
+    block = size // (num_blocks * strips * VECTOR) * VECTOR * strips
+
+    def add_block(index: Array | int, results: Array) -> Array:
+        in_strips = [x.reshape(strips, -1) for x in _part(arrays, index * block, block)]
+        more = jnp.stack(separately(together(terms(in_strips), reductions), reductions))
+        return jnp.where(_are_sums(reductions), results + more, jnp.maximum(results, more))
+
+    tail = jnp.stack(together(terms([x[num_blocks * block :] for x in arrays]), reductions))
+    return add_block(0, tail) if num_blocks == 1 else lax.fori_loop(0, num_blocks, add_block, tail)
+
+
+def _cost(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> int:
+    """The instructions for each strip."""
+    return instructions_of(terms, arrays) + sum(1 if how is SUM else 2 for how in reductions)
+
+
+def _part(arrays: Vectors, start: Array | int, length: int) -> Vectors:
+    return [
+        lax.dynamic_slice_in_dim(x, start, length, allow_negative_indices=False) for x in arrays
+    ]
+
+
+def _masked(kept: Array, values: Vectors, hows: Sequence[Reducer]) -> list[Array]:
+    return [jnp.where(kept, x, how.identity) for x, how in zip(values, hows, strict=True)]
+
+
+def _are_sums(reductions: Sequence[Reducer]) -> np.ndarray:
+    return np.array([how is SUM for how in reductions])
