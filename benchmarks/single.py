@@ -1,5 +1,6 @@
 """One worst case: its time, its gradient, its compilation and its memory."""
 
+import gc
 from collections.abc import Iterator
 from functools import partial
 
@@ -49,7 +50,7 @@ def solve(quick: bool) -> Iterator[Record]:
 
 
 def compilation(quick: bool) -> Iterator[Record]:
-    """Tracing, lowering and compiling, from empty caches; the median of three."""
+    """Tracing, lowering and compiling, from empty caches. The cases take turns, five times."""
     for size in (256,) if quick else (256, 10**6):
         losses = losses_of("logistic", size)
         cases = {"value and gradient": (jax.value_and_grad(wg.worst_case_risk), np.float32(GAMMA))}
@@ -62,12 +63,14 @@ def compilation(quick: bool) -> Iterator[Record]:
             jax.vmap(wg.worst_case_risk, (None, 0)),
             np.ones(256, np.float32),
         )  # type: ignore[assignment]
-        for method, (function, gamma) in cases.items():
-            times = []
-            for _ in range(1 if quick else 3):
+        times: dict[str, list[float]] = {method: [] for method in cases}
+        for _ in range(1 if quick else 5):
+            for method, (function, gamma) in cases.items():
                 jax.clear_caches()
-                times.append(once(partial(scratch_bytes, function, losses, gamma))[0])
-            yield Record("compile", method, size, float(np.median(times)))
+                gc.collect()  # Or one case would pay for the garbage of the one before it.
+                times[method].append(once(partial(scratch_bytes, function, losses, gamma))[0])
+        for method, seconds in times.items():
+            yield Record("compile", method, size, float(np.median(seconds)))
 
 
 def memory(quick: bool) -> Iterator[Record]:

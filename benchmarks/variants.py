@@ -1,6 +1,6 @@
 """What a small radius, a gradient, weights, a `Measure` and groups cost, beside a plain solve."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
@@ -22,6 +22,21 @@ def _of_measure(reference: wg.Measure) -> Array:
     return wg.worst_case(reference, reference.points, GAMMA).risk
 
 
+def _gradient_in_place(losses: np.ndarray) -> Callable[[], tuple[Array, Array]]:
+    """Each gradient overwrites the last, so that no call maps fresh memory."""
+    placed, last = jnp.asarray(losses), [jnp.zeros_like(losses)]
+
+    @jax.jit(donate_argnums=2, keep_unused=True)
+    def overwriting(losses: Array, gamma: float, _: Array) -> tuple[Array, Array]:
+        return jax.value_and_grad(wg.worst_case_risk)(losses, gamma)
+
+    def call() -> tuple[Array, Array]:
+        value, last[0] = overwriting(placed, GAMMA, last[0])
+        return value, last[0]
+
+    return call
+
+
 def beside_plain(quick: bool) -> Iterator[Record]:
     rng = np.random.default_rng(1)
     for size in (10**4,) if quick else (10**6, 10**7):
@@ -34,6 +49,7 @@ def beside_plain(quick: bool) -> Iterator[Record]:
                 jitted(jax.value_and_grad(wg.worst_case_risk), losses, GAMMA),
                 worst,
             ),
+            "the same gradient, in place": (_gradient_in_place(losses), worst),
             "weights=": (jitted(_weighted, losses, weights), weighted),
             "Measure, equal weights": (jitted(_of_measure, wg.Measure.empirical(losses)), risk),
             "Measure, weighted": (
@@ -51,7 +67,8 @@ def beside_plain(quick: bool) -> Iterator[Record]:
         # The least that a gradient can add: writing a new array as long as the losses.
         timed = race({**calls, "a copy": jitted(jnp.negative, losses)}, quick)
         copying, _ = timed.pop("a copy")
-        for method, (seconds, found) in timed.items():
+        for method, (seconds, _) in timed.items():
+            found = calls[method]()  # An earlier result may have been overwritten.
             found, tolerance = (found[1], 1e-3) if "gradient" in method else (found, 1e-5)
             yield Record(
                 "logistic",
