@@ -32,6 +32,7 @@ def fold_on_cpu(
     if in_lanes:
         return _in_lanes(terms, arrays, reductions)
     if size < ROUND_SIZE:
+        # The barrier keeps the terms out of the last reduction, which is not vectorised.
         return _finish(lax.optimization_barrier(terms(arrays)), reductions)
     return as_one_kernel(lambda arrays: _in_rows(terms, arrays, reductions), arrays)
 
@@ -49,8 +50,7 @@ def _in_rows(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> Ar
             values = _masked(fresh, values, reductions)
         return combine(partial, values, reductions)
 
-    first = terms(_part(arrays, 0, length))
-    empty = [jnp.full_like(x, how.identity) for x, how in zip(first, reductions, strict=True)]
+    empty = [jnp.full(length, how.identity, arrays[0].dtype) for how in reductions]
     return _finish(lax.fori_loop(0, -(-size // length), add_row, empty), reductions)
 
 

@@ -26,7 +26,7 @@ def fold(
     """Reduces each array of `terms(arrays)` to a scalar. Not differentiable.
 
     Args:
-        terms: An elementwise function of `arrays`, whose results have one dtype.
+        terms: An elementwise function of `arrays`, whose results have the dtype of the first.
         arrays: A tree of arrays of one shape.
         reductions: One for each term.
         axis_name: A mapped axis to reduce across as well.

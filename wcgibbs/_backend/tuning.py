@@ -33,7 +33,8 @@ FEW_GROUPS = 8
 # Sweeps.
 MIN_RADII = 3  # Binning costs about this many solves.
 MIN_COMPRESSION = 4  # Below this many atoms for each binned one, the solves cost no more.
-MIN_CUTS = 6  # The same for the passes that find many quantiles at once,
+IN_TURN = 2048  # On so few, a loop over radii is as fast as lanes, and compiles as one kernel.
+MIN_CUTS = 6  # The least radii for the passes that find many quantiles at once,
 MIN_ATOMS_A_CUT = 16  # whose tables must not dwarf the data.
 BIN_RUN = 2**16  # So many atoms are counted exactly in float32, weights and all.
 
