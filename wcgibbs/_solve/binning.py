@@ -12,7 +12,7 @@ from jax import Array
 
 from wcgibbs._backend.fold import fold
 from wcgibbs._backend.reducers import SUM
-from wcgibbs._backend.tuning import ROUND_SIZE
+from wcgibbs._backend.tuning import IN_TURN, ROUND_SIZE
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.moments import variance_and_third
 from wcgibbs._solve.grids import Grid, MakeGrid
@@ -44,7 +44,9 @@ class Binned(NamedTuple):
         variance = self.variance + jnp.finfo(fourth.dtype).eps
         inexact = (self.log_mass > -jnp.inf) & (self.high > self.low)
         errors = jnp.where(inexact, fourth * variance / 360, 0)
-        return fold(lambda x: [x], errors, [SUM], None)[0]  # It may be inside a single kernel.
+        if self.atoms.losses.size > IN_TURN:
+            return errors.sum()
+        return fold(lambda x: [x], errors, [SUM], None)[0]  # A plain sum would split the kernel.
 
 
 def grid_for(summary: Summary, make_grid: MakeGrid) -> Grid:
