@@ -85,7 +85,8 @@ def test_scratch_memory_does_not_grow_with_the_radii(function):
 
 
 def test_a_grid_of_models_and_radii_in_either_order():
-    losses = np.stack([shaped_losses(shape, 6000) for shape in SHAPES[:3]])
+    # Seven lanes of bins are few enough for one kernel, yet enough for XLA to call a library.
+    losses = np.stack([shaped_losses(SHAPES[i % 3], 6000) * (1 + i) for i in range(7)])
     gammas = GAMMAS[:44:11]
     expected = [[numpy_worst_case(row, gamma)[0] for gamma in gammas] for row in losses]
     close(jax.vmap(over_gamma, (0, None))(losses, gammas), expected, 3e-5)

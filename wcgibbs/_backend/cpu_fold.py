@@ -26,9 +26,6 @@ def fold_on_cpu(
     terms: Terms, arrays: Vectors, reductions: Sequence[Reducer], in_lanes: bool
 ) -> Array:
     """A vector with one result for each term. The form for lanes needs no marked kernel."""
-    if len(reductions) == 1:  # XLA would hand it to a library, which one kernel cannot call.
-        pair = [reductions[0], MAX if reductions[0] is SUM else SUM]
-        return fold_on_cpu(lambda parts: [*terms(parts)] * 2, arrays, pair, in_lanes)[:1]
     size = len(arrays[0])
     if size >= LONG_PASS:
         return _in_blocks(terms, arrays, reductions)

@@ -32,14 +32,14 @@ def deferred(kernel: Kernel, operands: Sequence[Array], types: Sequence[Any]) ->
 
 
 def parameters(kernel: Kernel, types: Sequence[Any]) -> dict[str, Any]:
-    """Those of a `DEFERRED` equation. Its `lanes` are the sizes of the axes that `vmap` added."""
+    """Those of a `DEFERRED` equation."""
     x64 = jax.enable_x64.value  # It may have changed by the time that the kernel is built.
 
     def as_traced(site: Site, operands: Sequence[Array]) -> Sequence[Array]:
         with jax.enable_x64(x64):
             return kernel(site, operands)
 
-    return {"kernel": as_traced, "types": tuple(types), "lanes": ()}
+    return {"kernel": as_traced, "types": tuple(types), "in_lanes": False}
 
 
 def detach(function: Callable[..., Any], *arguments: Any) -> tuple[Jaxpr, list[Array], Any]:
@@ -61,15 +61,15 @@ def part_of(
 
 
 def _run(
-    on_cpu: bool, *operands: Array, kernel: Kernel, types: Any, lanes: tuple[int, ...]
+    on_cpu: bool, *operands: Array, kernel: Kernel, types: Any, in_lanes: bool
 ) -> Sequence[Array]:
-    return kernel(Site(on_cpu, in_lanes=bool(lanes)), operands)
+    return kernel(Site(on_cpu, in_lanes), operands)
 
 
 def _batch(
     axis: Any, operands: Sequence[Array], dims: Sequence[int | None], **params: Any
 ) -> tuple[Sequence[Array], list[int | None]]:
-    kernel, types, lanes = params["kernel"], params["types"], params["lanes"]
+    kernel, types = params["kernel"], params["types"]
     if all(dim is None for dim in dims):
         return DEFERRED.bind(*operands, **params), [None] * len(types)
 
@@ -77,7 +77,7 @@ def _batch(
         return jax.vmap(functools.partial(kernel, site), (tuple(dims),))(tuple(operands))
 
     stacked = [unmapped_aval(axis.size, 0, each, axis.explicit_mesh_axis) for each in types]
-    params = parameters(mapped, stacked) | {"lanes": (axis.size, *lanes)}
+    params = parameters(mapped, stacked) | {"in_lanes": True}
     return DEFERRED.bind(*operands, **params), [0] * len(types)
 
 

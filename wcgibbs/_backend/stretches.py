@@ -5,7 +5,6 @@ A short solve is a single stretch. In a long one, the stretches are the arithmet
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -90,15 +89,15 @@ def _nested(equation: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def _is_small(equation: JaxprEqn) -> bool:
-    return all(
-        each.primitive.name in _INLINE and not each.effects and _work(each) < LONG_PASS
-        for each in _nested(equation)
-    )
+    return all(map(_fits_in_a_kernel, _nested(equation)))
 
 
-def _work(equation: JaxprEqn) -> int:
-    """A bound on the size of the arrays in it. Each lane of a fold may read all of an operand."""
+def _fits_in_a_kernel(equation: JaxprEqn) -> bool:
+    """A fold in lanes does not: if only one of its results is used, XLA hands it to a library."""
     types: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
-    return max((each.size for each in types), default=1) * math.prod(
-        equation.params.get("lanes", ())
+    return (
+        equation.primitive.name in _INLINE
+        and not equation.effects
+        and not equation.params.get("in_lanes")
+        and all(each.size < LONG_PASS for each in types)
     )
