@@ -21,15 +21,9 @@ _CONTROL = {"cond", "jit", "scan", "while"}
 # Only what XLA never hands to a library. Any other operation merely ends a stretch.
 _INLINE = _CONTROL | {
     *("abs", "add", "div", "max", "min", "mul", "neg", "round", "sign", "sqrt", "square", "sub"),
-    *("exp", "expm1", "integer_pow", "log", "log1p", "pow"),
+    *("exp", "expm1", "integer_pow", "log", "log1p", "pow", "rem"),
     *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n", "xor"),
-    *(
-        "bitcast_convert_type",
-        "convert_element_type",
-        "rem",
-        "shift_left",
-        "shift_right_arithmetic",
-    ),
+    *("bitcast_convert_type", "convert_element_type", "shift_left", "shift_right_arithmetic"),
     *("broadcast_in_dim", "concatenate", "iota", "pad", "reshape", "slice", "squeeze"),
     *("dynamic_slice", "gather", "reduce_or", "unstack"),
     *("custom_jvp_call", "custom_vmap_call", "deferred", "platform_index", "stop_gradient"),

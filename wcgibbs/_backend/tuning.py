@@ -9,9 +9,7 @@ LONG_PASS = 2**15  # From here a library reduction of the partial results repays
 PASS_BLOCK = 2**18  # Keeps the partial results in cache.
 UNROLL_BUDGET = 270  # LLVM unrolls up to 300 instructions, and ours is an estimate.
 VECTOR = 8  # Unless a strip's length is a multiple of this, a pass is six times slower.
-ROUND_SIZE = (
-    64  # A short pass over a multiple of this wastes nothing. A shorter row is not vectorised.
-)
+ROUND_SIZE = 64  # The shortest row that is vectorised. A pass over a multiple wastes nothing.
 
 # XLA makes about one fusion of so few small operations anyway (`stretches.py`).
 MIN_STRETCH = 10
