@@ -187,7 +187,12 @@ def test_statistics_that_are_frozen_are_accepted_and_kept():
     assert jax.eval_shape(lambda: fit(stopped, optax.lbfgs())).keys() == variables.keys()
 
     in_training_mode = functools.partial(normalised, frozen=False)
-    wrong = (stopped, optax.adamw(0.01)), (normalised, optax.lbfgs()), (in_training_mode, masked)
+    wrong = [
+        (stopped, optax.adamw(0.01)),
+        (stopped, optax.chain(optax.add_decayed_weights(0.1), optax.lbfgs())),
+        (normalised, optax.lbfgs()),
+        (in_training_mode, masked),
+    ]
     for loss, optimizer in wrong:
         with pytest.raises(ValueError, match="batch statistics"):
             fit(loss, optimizer)
