@@ -94,6 +94,15 @@ def test_a_vmapped_sweep_has_the_gradient_of_its_solves(name):
     close(gradient, weights, 1e-3, 1e-6)
 
 
+@pytest.mark.parametrize("name", ["KL", "CVaR"])
+def test_a_sweep_leaves_out_masked_losses(name):
+    losses, gammas = shaped_losses("logistic", 6000), np.linspace(0.1, 1, 6, dtype=np.float32)
+    ball, kept = KINDS[name].make(6000), np.arange(6000) % 7 > 0
+    losses[~kept] = np.resize([np.nan, np.inf, -np.inf, 1e30], (~kept).sum())
+    risks = jax.vmap(lambda gamma: wg.worst_case_risk(losses, gamma, where=kept, ball=ball))(gammas)
+    close(risks, [expected(name, losses, kept, gamma)[0] for gamma in gammas], 1e-5)
+
+
 @pytest.fixture
 def short_blocks(monkeypatch):
     monkeypatch.setattr(tuning, "STREAM_BLOCKS", (2**13, 2**13))
@@ -108,6 +117,15 @@ def test_groups_in_blocks(count, short_blocks):
     weights = within_groups(losses.astype(float), np.full(3000, 1 / 3000), 0.3, groups)
     close(risk, weights @ losses, 1e-5)
     close(gradient, weights, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["WithinGroups", "Moments"])
+def test_a_nan_in_any_block_is_reported(name, short_blocks):
+    """The maximum over blocks may drop a NaN."""
+    ball, losses = KINDS[name].make(6000), jnp.asarray(shaped_losses("logistic", 6000))
+    risk = jax.jit(lambda losses: wg.worst_case_risk(losses, 0.3, ball=ball))
+    assert np.isfinite(risk(losses))
+    assert all(np.isnan(risk(losses.at[i].set(np.nan))) for i in (0, 3000, 5999))
 
 
 def test_many_groups_are_pooled_in_blocks(short_blocks):

@@ -34,6 +34,11 @@ class Binned(NamedTuple):
         """The relative error that binning may cause."""
         return 1e-4 if self.mean.dtype == jnp.float32 else 1e-10
 
+    @property
+    def in_turn(self) -> bool:
+        """Whether the atoms are so few that a CPU solves the radii one by one, in one kernel."""
+        return self.atoms.losses.size <= IN_TURN
+
     def error(self, fourth: Array) -> Array:
         """Estimates the error in the mean of a function of the loss.
 
@@ -44,9 +49,8 @@ class Binned(NamedTuple):
         variance = self.variance + jnp.finfo(fourth.dtype).eps
         inexact = (self.log_mass > -jnp.inf) & (self.high > self.low)
         errors = jnp.where(inexact, fourth * variance / 360, 0)
-        if self.atoms.losses.size > IN_TURN:
-            return errors.sum()
-        return fold(lambda x: [x], errors, [SUM], None)[0]  # A plain sum would split the kernel.
+        # A plain sum would split the kernel in which the radii take turns.
+        return fold(lambda x: [x], errors, [SUM], None)[0] if self.in_turn else errors.sum()
 
 
 def grid_for(summary: Summary, make_grid: MakeGrid) -> Grid:
@@ -61,10 +65,11 @@ def compress(atoms: Atoms, summary: Summary, grid: Grid) -> Binned:
     def anchor_and_width(bins: Array) -> tuple[Array, Array]:
         # The point of the bin nearest the mean: a bulk that fits in one bin keeps its digits.
         low, high = grid.edges(bins)
-        return jnp.clip(mean, low, high), jnp.where(high > low, high - low, 1)
+        anchor = jnp.where(mean > low, mean, low)  # `clip` would spend as much again on NaN.
+        return jnp.where(anchor < high, anchor, high), jnp.where(high > low, high - low, 1)
 
-    def place(atoms: Atoms) -> tuple[Array, Array]:
-        losses = atoms.only_live(atoms.deviations(summary.inverse_scale, origin), top)
+    def place(losses: Array) -> tuple[Array, Array]:
+        losses = losses * summary.inverse_scale - origin
         bins = grid.locate(losses)
         anchor, width = anchor_and_width(bins)
         return bins, (losses - anchor) / width

@@ -1,5 +1,6 @@
 """Moments by bin, in one pass over the atoms and without drift."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -13,51 +14,63 @@ from wcgibbs._core.stream import stream_of
 def histogram(
     atoms: Atoms,
     log_unit: Array,
-    place: Callable[[Atoms], tuple[Array, Array]],
+    place: Callable[[Array], tuple[Array, Array]],
     num_bins: int,
     num_moments: int,
     run: int,
 ) -> Array:
-    """The `(num_bins, num_moments)` sums of `mass * x ** order`, where `bins, x = place(atoms)`.
+    """The `(num_bins, num_moments)` sums of `mass * x ** order`, where `bins, x = place(losses)`.
 
     One long scatter-add would drift, so each `run` atoms, a power of two, are summed apart.
     """
-    order = jnp.arange(num_moments)
 
     def tabulate(atoms: Atoms) -> Array:
-        bins, x = place(atoms)
-        masses = coarse = atoms.masses(log_unit)
-        if atoms.weighted:  # Multiples of `grain` add up exactly within a run.
-            grain = float(jnp.finfo(x.dtype).eps) * run
-            coarse = jnp.round(masses / grain) * grain
-        # Built by broadcasting: XLA on CPU does not vectorise a stack along the last axis.
-        orders, x = jnp.expand_dims(order, range(x.ndim)), x[..., None]
-        columns = jnp.where(orders == 0, coarse[..., None], masses[..., None] * x)
-        for higher in range(2, num_moments):
-            columns *= jnp.where(orders < higher, 1, x)
-        table = _sum_by_bin(bins, columns, num_bins, run)
+        bins, x = place(atoms.losses)
+        num_runs = -(-bins.size // run)
+        rows = with_auto_axes(functools.partial(_rows, num_bins, num_runs), bins, atoms, like=bins)
+
+        def sum_by_bin(columns: Array) -> Array:
+            return with_auto_axes(functools.partial(_scatter, num_bins, num_runs), rows, columns)
+
         if not atoms.weighted:
-            return table
+            one = jnp.ones((), x.dtype)
+            return sum_by_bin(_powers(one, one, x[..., None], num_moments))
+        masses = atoms.masses(log_unit)[..., None]
+        grain = float(jnp.finfo(x.dtype).eps) * run  # Its multiples add up exactly within a run.
+        coarse = jnp.round(masses / grain) * grain
+        table = sum_by_bin(_powers(coarse, masses, x[..., None], num_moments))
 
         def with_remainders() -> Array:
-            fine = _sum_by_bin(bins, (masses - coarse)[..., None], num_bins, run)
-            return table + jnp.where(order[None, :] == 0, fine, 0)
+            return table + jnp.pad(sum_by_bin(masses - coarse), ((0, 0), (0, num_moments - 1)))
 
         return lax.cond((masses == coarse).all(), lambda: table, with_remainders)
 
     return stream_of(atoms, None, width=4).reduce(lambda block: tabulate(block[0]))
 
 
-def _sum_by_bin(bins: Array, columns: Array, num_bins: int, run: int) -> Array:
-    """The runs interleave, so that an addition seldom waits for the one before it in its bin."""
-    num_runs = -(-bins.size // run)
+def _powers(first: Array, masses: Array, x: Array, count: int) -> Array:
+    """`first`, then `masses * x`, `masses * x ** 2` and so on, along the last axis.
 
-    def scatter(bins: Array, columns: Array) -> Array:
-        position = jnp.arange(bins.size, dtype=jnp.int32).reshape(bins.shape)
-        table = jnp.zeros((num_runs * num_bins, columns.shape[-1]), columns.dtype)
-        table = table.at[position % num_runs * num_bins + bins].add(
-            columns, mode="promise_in_bounds", wrap_negative_indices=False
-        )
-        return table.reshape(num_runs, -1).sum(0).reshape(num_bins, -1)
+    XLA on CPU does not vectorise a stack along that axis. Nor does it unroll the choices made here
+    unless `orders` has the result's shape.
+    """
+    orders = lax.broadcasted_iota(jnp.int32, (*x.shape[:-1], count), x.ndim - 1)
+    columns = jnp.where(orders == 0, first, masses * x)
+    for order in range(2, count):
+        columns *= jnp.where(orders < order, 1, x)
+    return columns
 
-    return with_auto_axes(scatter, bins, columns)
+
+def _rows(num_bins: int, num_runs: int, bins: Array, atoms: Atoms) -> Array:
+    """Each atom's row in a table of all the runs' bins, or -1 if it has no mass.
+
+    The runs interleave, so that an addition seldom waits for the one before it in its bin.
+    """
+    position = jnp.arange(bins.size, dtype=jnp.int32).reshape(bins.shape)
+    return atoms.only_live(lax.rem(position, jnp.int32(num_runs)) * num_bins + bins, -1)
+
+
+def _scatter(num_bins: int, num_runs: int, rows: Array, columns: Array) -> Array:
+    table = jnp.zeros((num_runs * num_bins, columns.shape[-1]), columns.dtype)
+    table = table.at[rows].add(columns, mode="drop", wrap_negative_indices=False)
+    return table.reshape(num_runs, -1).sum(0).reshape(num_bins, -1)

@@ -45,11 +45,9 @@ def roots_by_binning(
     if radii.size < tuning.MIN_RADII or not least_size <= atoms.losses.size <= tuning.MAX_INDEX:
         return each_radius(on_atoms, radii, atoms.losses.size)
     binned = compress(atoms, span.summary, grid)
-    work = binned.atoms.losses.size
-    # Work that fills a chunk makes a CPU take the radii one at a time.
-    roots = each_radius(
-        on_bins(binned), radii, tuning.LANE_CHUNK if work <= tuning.IN_TURN else work
-    )
+    # Work that fills a chunk leaves each radius alone in its own.
+    work = tuning.LANE_CHUNK if binned.in_turn else binned.atoms.losses.size
+    roots = each_radius(on_bins(binned), radii, work)
     # Binning adds linear masses, so a top atom that is too light would vanish.
     representable = span.summary.surprise < -0.75 * jnp.log(jnp.finfo(radii.dtype).tiny)
     settled = roots.found & (roots.steps > 0) & representable

@@ -55,10 +55,9 @@ def find_cuts(atoms: Atoms, summary: Summary, kept: Array) -> Cut:
         """A bin's lower edge. Summed from there, losses are too small to drift."""
         return jnp.fmax(from_ordinal(prefixes << shift, dtype), bottom) * summary.inverse_scale
 
-    def place(routes: list[Array], atoms: Atoms) -> tuple[Array, Array]:
+    def place(routes: list[Array], losses: Array) -> tuple[Array, Array]:
         """`routes` holds, for each pass so far, the node that each of its bins became, or 0."""
-        losses, shift = atoms.only_live(atoms.losses, bottom), first_shift
-        ordinals = ordinal_of(losses)
+        ordinals, shift = ordinal_of(losses), first_shift
         bins = (ordinals >> shift).astype(jnp.int32)
         for route in routes:
             shift -= _BITS
