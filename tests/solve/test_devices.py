@@ -66,6 +66,30 @@ def test_sharded_measure_tilt_and_groups(mesh):
     close(scalars, [0.5, LOSSES.mean(dtype=float), GROUP_RISK], 1e-5)
 
 
+def test_arrays_that_are_sharded_only_after_tracing():
+    """XLA then adds collectives, which it cannot compile inside a marked kernel."""
+
+    def outputs(losses):
+        data = wg.Measure.empirical(losses)
+        return (
+            jax.grad(wg.worst_case_risk)(losses, 0.5),
+            wg.risk_curve(data, losses, GAMMAS).risk,
+            wg.breaking_gamma(data, losses, RISKS[2]),
+            wg.group_worst_case_risk(losses, GROUPS, 0.1, num_groups=3),
+        )
+
+    rows = NamedSharding(jax.make_mesh((4,), ("data",), (AxisType.Auto,)), P("data"))
+    gradient, risks, *scalars = jax.jit(outputs, in_shardings=rows)(LOSSES)
+    close(gradient, WEIGHTS[2], 1e-4)
+    close([*risks, *scalars], [*RISKS, 0.5, GROUP_RISK], 1e-5)
+
+
+def test_an_exported_solve_takes_sharded_losses():
+    exported = jax.export.export(jax.jit(wg.worst_case_risk))(LOSSES, 0.5)
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    close(jax.jit(exported.call)(place(LOSSES, mesh, "data"), 0.5), RISKS[2], 1e-6)
+
+
 def test_sharded_sweeps_and_their_gradient(mesh):
     def total(losses):
         risks = wg.risk_curve(wg.Measure.empirical(losses), losses, GAMMAS).risk

@@ -46,3 +46,10 @@ def test_a_bad_weight_is_not_lost_in_a_pass(size, bad):
     """The maxima of a pass may drop a NaN, so the weight must show in a sum."""
     losses, weights = shaped_losses("logistic", size), jnp.ones(size).at[size // 3].set(bad)
     assert np.isnan(weighted_risk(losses, 0.3, weights=weights))
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 13), reason="the mark is not used there")
+def test_a_solve_on_one_device_is_marked():
+    """The mark rests on JAX's internals, and without it a solve is right but slow."""
+    losses = jax.device_put(np.arange(100.0), jax.devices("cpu")[0])
+    assert "xla_cpu_small_call" in weighted_risk.lower(losses, 0.3).as_text()

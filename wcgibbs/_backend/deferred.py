@@ -16,6 +16,7 @@ from jax.interpreters import batching, mlir
 
 class Site(NamedTuple):
     on_cpu: bool
+    on_one_device: bool  # If not, XLA may shard even an array that showed no mesh when traced.
     in_lanes: bool  # Whether `vmap` may map the kernel.
 
 
@@ -60,10 +61,18 @@ def part_of(
     return Jaxpr([], inputs, outputs, equations, debug_info=whole.debug_info.with_unknown_names())
 
 
-def _run(
-    on_cpu: bool, *operands: Array, kernel: Kernel, types: Any, in_lanes: bool
-) -> Sequence[Array]:
-    return kernel(Site(on_cpu, in_lanes), operands)
+def _run(*operands: Array, kernel: Kernel, types: Any, in_lanes: bool) -> Sequence[Array]:
+    return kernel(Site(on_cpu=False, on_one_device=False, in_lanes=in_lanes), operands)
+
+
+def _lower(
+    on_cpu: bool, context: Any, *values: Any, kernel: Kernel, types: Any, in_lanes: bool
+) -> Any:
+    module = context.module_context
+    devices = getattr(module.axis_context, "num_devices", None)
+    exported = module.lowering_parameters.for_export  # Then it may be called on any number.
+    site = Site(on_cpu, devices == 1 and not exported, in_lanes)
+    return mlir.lower_fun(lambda *operands: kernel(site, operands))(context, *values)
 
 
 def _batch(
@@ -83,8 +92,8 @@ def _batch(
 
 DEFERRED = Primitive("deferred")
 DEFERRED.multiple_results = True
-DEFERRED.def_impl(functools.partial(_run, False))
+DEFERRED.def_impl(_run)
 DEFERRED.def_abstract_eval(lambda *operands, types, **_: types)
 batching.fancy_primitive_batchers[DEFERRED] = _batch
-mlir.register_lowering(DEFERRED, mlir.lower_fun(functools.partial(_run, False)))
-mlir.register_lowering(DEFERRED, mlir.lower_fun(functools.partial(_run, True)), "cpu")
+mlir.register_lowering(DEFERRED, functools.partial(_lower, False))
+mlir.register_lowering(DEFERRED, functools.partial(_lower, True), "cpu")

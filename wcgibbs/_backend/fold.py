@@ -64,7 +64,8 @@ def _on_one_device(terms: Terms, arrays: PyTree, reductions: Sequence[Reducer]) 
             return [x.reshape(parts[0].shape) for x in jax.vmap(of_entry)(*map(jnp.ravel, parts))]
 
         if site.on_cpu:
-            return [fold_on_cpu(of_parts, operands[count:], reductions, site.in_lanes)]
+            in_lanes = site.in_lanes or not site.on_one_device  # Their form needs no mark.
+            return [fold_on_cpu(of_parts, operands[count:], reductions, in_lanes)]
         return [jnp.stack(together(of_parts(operands[count:]), reductions))]
 
     stacked = jax.make_jaxpr(jnp.stack)([x.aval for x in formula.outvars]).out_avals

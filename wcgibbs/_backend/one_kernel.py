@@ -42,7 +42,7 @@ def can_mark(arrays: PyTree) -> bool:
 def marked_call(jaxpr: Jaxpr, site: Site, operands: Sequence[Array]) -> Sequence[Array]:
     """The `Kernel` that runs `jaxpr`."""
     run = functools.partial(jax.core.eval_jaxpr, jaxpr, [])
-    if not site.on_cpu:
+    if not (site.on_cpu and site.on_one_device):  # XLA may put a collective into the call.
         return run(*operands)
     # XLA aborts the process if a marked call leaves an operand unused. So each is returned too, and
     # is hidden behind a barrier, or a constant would be copied into the call and used from there.
