@@ -1,5 +1,7 @@
 """Sweeps over gamma and models: their answers, and that they share memory."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,7 +83,7 @@ def test_hessian_of_a_curve():
 def test_scratch_memory_does_not_grow_with_the_radii(function):
     losses = shaped_losses("logistic", 1_000_000)
     memory = jax.jit(function).lower(losses, np.ones(256, np.float32)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes <= 10 * losses.nbytes
+    assert memory.temp_size_in_bytes < losses.nbytes
 
 
 def test_a_grid_of_models_and_radii_in_either_order():
@@ -112,3 +114,21 @@ def test_a_traced_measure_whose_weights_differ_only_inside():
     close(
         risk(wg.Measure.empirical(losses, masses)), numpy_worst_case(losses, 0.5, masses)[0], 1e-5
     )
+
+
+def test_a_measure_that_was_even_until_its_weights_were_replaced():
+    losses = shaped_losses("logistic", 100)
+    masses = np.where(losses > 1, 3, 1) / np.where(losses > 1, 3, 1).sum()
+    risk = numpy_worst_case(losses, 0.5, masses)[0]
+
+    @jax.jit
+    def risks(losses, log_weights):
+        even = wg.Measure.empirical(losses)
+        changed = [
+            dataclasses.replace(even, log_weights=log_weights),
+            jax.tree.unflatten(jax.tree.structure(even), [losses, log_weights]),
+            even.reweight(log_weights + np.log(100)),
+        ]
+        return [wg.worst_case(each, losses, 0.5).risk for each in changed]
+
+    close(risks(losses, np.log(masses)), [risk] * 3, 1e-5)

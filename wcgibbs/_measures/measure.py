@@ -69,6 +69,7 @@ class Measure:
 
     points: PyTree
     log_weights: Array
+    _built_even = False  # Not a field, so a copy whose log-weights may differ does not inherit it.
 
     def __init__(
         self, points: Annotated[PyTreeLike, "n ..."], log_weights: Annotated[ArrayLike, "n"]
@@ -101,7 +102,9 @@ class Measure:
         points = as_points(points)
         size = num_rows(points)
         if weights is None:
-            return cls(points, _equal_log_weights(size, -math.log(size)))
+            even = cls(points, _equal_log_weights(size, -math.log(size)))
+            vars(even)["_built_even"] = True
+            return even
         log_weights = log_of_weights(weights, "weights")
         require_shape(log_weights, (size,), "weights", "one entry a point")
         return cls(points, _normalize(to_device(log_weights)))
@@ -337,6 +340,11 @@ def as_probability(measure: Any, name: str) -> tuple[Measure, Array]:
             f"got mass {float(jnp.exp(measure.log_mass)):.7g}"
         )
     return measure, valid
+
+
+def is_built_even(measure: Measure) -> bool:
+    """Whether it came straight from `empirical` with no weights. That shows even inside `jit`."""
+    return measure._built_even
 
 
 def reweighted(measure: Measure, log_weights: Array) -> Measure:

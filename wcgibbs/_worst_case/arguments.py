@@ -7,7 +7,14 @@ import jax
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._inputs.arrays import is_concrete
 from wcgibbs._measures.atoms import as_atoms
-from wcgibbs._measures.measure import Loss, Measure, as_measure, as_probability, rounding_of
+from wcgibbs._measures.measure import (
+    Loss,
+    Measure,
+    as_measure,
+    as_probability,
+    is_built_even,
+    rounding_of,
+)
 from wcgibbs.balls import KL, Ball
 from wcgibbs.balls._ball import fitted, takes_any_mass
 
@@ -26,13 +33,15 @@ def as_ball(ball: Ball | None, shape: tuple[int, ...], padded: bool = False) -> 
 def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball, Atoms]:
     atoms = as_atoms(as_measure(reference, "reference"), loss)
     atoms = dataclasses.replace(atoms, absolute=True, rounding=rounding_of(reference))
-    # Equal weights need not be read. The solver sees that for itself if they are traced.
-    if is_concrete(atoms.log_weights):
+    # Equal weights need not be read. If they came in traced, the solver sees that for itself.
+    even, concrete = is_built_even(reference), is_concrete(atoms.log_weights)
+    if concrete and not even:
         with jax.ensure_compile_time_eval():
-            if jax.device_get(_is_even(dataclasses.replace(atoms, losses=atoms.log_masses()))):
-                atoms = Atoms(atoms.losses)
-    ball = as_ball(ball, atoms.losses.shape, not atoms.uniform)
-    if atoms.absolute and not takes_any_mass(ball):
+            even = jax.device_get(_is_even(dataclasses.replace(atoms, losses=atoms.log_masses())))
+    ball = as_ball(ball, atoms.losses.shape, padded=not (even and concrete))
+    if even:
+        return ball, Atoms(atoms.losses)
+    if not takes_any_mass(ball):
         as_probability(reference, f"the reference of {type(ball).__name__}")
     return ball, atoms
 
