@@ -127,7 +127,9 @@ def test_a_traced_measure_of_equal_weights():
     risk = jax.jit(
         jax.value_and_grad(lambda w: wg.worst_case(wg.Measure(losses, w), losses, 0.3).risk)
     )
-    for masses in (np.ones(len(losses)), 1.0 + (losses > 1)):
+    uneven = 1.0 + (losses > 1)
+    ends_agree, ends_differ = (np.r_[1, uneven[1:-1], last] for last in (1, 2))
+    for masses in (np.ones(len(losses)), ends_agree, ends_differ):
         exact, beta, weights = numpy_worst_case(losses, 0.3, masses)
         value, gradient = risk(np.log(masses / masses.sum()))
         close(value, exact, 1e-5)

@@ -14,6 +14,7 @@ from jax import Array, lax
 from wcgibbs._backend import tuning
 from wcgibbs._backend.derivative import with_derivative
 from wcgibbs._backend.lanes import in_any_lane
+from wcgibbs._backend.placement import needs_plain_form
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import snap
 from wcgibbs._core.pytree import pytree_dataclass
@@ -156,7 +157,17 @@ def _sweep(ball: Ball, atoms: Atoms, gammas: Array) -> Solution:
         solution = solve_on(Atoms(atoms.losses))
         return solution._replace(log_mass=solution.log_mass + atoms.log_masses().max())
 
-    return lax.cond(in_any_lane(~atoms.is_even_probability()), lambda: solve_on(atoms), unweighted)
+    return lax.cond(in_any_lane(~_is_even(atoms)), lambda: solve_on(atoms), unweighted)
+
+
+def _is_even(atoms: Atoms) -> Array:
+    """Nearly all uneven weights differ at their two ends, and then the rest need not be read."""
+    if needs_plain_form(atoms):
+        return atoms.is_even_probability()
+    log_masses = atoms.log_masses().ravel()
+    # Without the barrier XLA would run a branch on constants itself, for most of a minute.
+    agree = lax.optimization_barrier(log_masses[0] == log_masses[-1])
+    return lax.cond(in_any_lane(agree), atoms.is_even_probability, lambda: agree)
 
 
 def _radii(ball: Ball, atoms: Atoms, log_mass: Array, gammas: Array) -> Array:
