@@ -157,11 +157,11 @@ def _sweep(ball: Ball, atoms: Atoms, gammas: Array) -> Solution:
         solution = solve_on(Atoms(atoms.losses))
         return solution._replace(log_mass=solution.log_mass + atoms.log_masses().max())
 
-    return lax.cond(in_any_lane(~_is_even(atoms)), lambda: solve_on(atoms), unweighted)
+    return lax.cond(in_any_lane(~_is_even_ends_first(atoms)), lambda: solve_on(atoms), unweighted)
 
 
-def _is_even(atoms: Atoms) -> Array:
-    """Nearly all uneven weights differ at their two ends, and then the rest need not be read."""
+def _is_even_ends_first(atoms: Atoms) -> Array:
+    """`is_even_probability` for long arrays: if the two end weights differ, no more are read."""
     if needs_plain_form(atoms):
         return atoms.is_even_probability()
     log_masses = atoms.log_masses().ravel()
