@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -73,6 +73,17 @@ def by_platform(
     if needs_plain_form(arrays):
         return plain()
     return lax.platform_dependent(cpu=cpu, default=accelerator or plain)
+
+
+@contextlib.contextmanager
+def on_cpu_in_float64() -> Iterator[None]:
+    """Computes on the host's CPU in float64, which an accelerator may lack. Allows transfers."""
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        device = None
+    with jax.default_device(device), jax.enable_x64(), jax.transfer_guard("allow"):
+        yield
 
 
 def _explicit_mesh(arrays: PyTree) -> AbstractMesh | None:

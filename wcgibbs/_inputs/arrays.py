@@ -195,6 +195,15 @@ def common_offset(values: np.ndarray) -> float:
     return float(np.clip(0, values.min(), values.max()))
 
 
+def common_scale(values: np.ndarray) -> float:
+    """A power of two to divide extreme values by; 1 for values between about 1e-120 and 1e120.
+
+    XLA flushes subnormal numbers to zero, and sums of numbers near the largest float overflow.
+    """
+    exponent = int(np.frexp(abs(values).max())[1])
+    return 2.0 ** (exponent - min(max(exponent, -400), 400))
+
+
 def host_generator(key: Array | None) -> np.random.Generator:
     """A NumPy generator seeded by a JAX key, or with a fixed seed."""
     return np.random.default_rng(0 if key is None else jax.device_get(jax.random.key_data(key)))
