@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import uuid
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import wcgibbs as wg
 from tests.oracle import close
+from wcgibbs._audit.features import MISSING, as_feature
 
 LOSSES = np.array([0.0, 1.0, 2.0, 3.0])
 TABLE = {"g": ["a", "b", None, "b"], "h": [2**60, 2**60 + 1, None, 2**60 + 1]}
@@ -28,6 +30,30 @@ FRAMES = [
     pa.table(TABLE).to_pandas(types_mapper=pd.ArrowDtype),
     {name: pl.Series(values) for name, values in TABLE.items()},
 ]
+
+
+class Tensor:
+    """Acts as a PyTorch tensor that needs gradients: NumPy can read it only once it is detached."""
+
+    dtype = "torch.float32"
+
+    def __init__(self, values, needs_gradients=True):
+        self.values, self.needs_gradients = values, needs_gradients
+
+    def detach(self):
+        return Tensor(self.values, False)
+
+    def cpu(self):
+        return self
+
+    def __array__(self, dtype=None, copy=None):
+        if self.needs_gradients:
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad.")
+        return np.array(self.values, np.float32)
+
+
+def arrow_backed(values):
+    return pd.Series(pd.arrays.ArrowExtensionArray(pa.array(values)))
 
 
 def audit(losses=LOSSES, **options):
@@ -60,6 +86,10 @@ def test_frames_of_any_library(frame):
         (pl.Series([[1], [1, 2], [1], None]), ["[1]", "[1, 2]", None]),
         (pa.array(TABLE["g"]).dictionary_encode(), ["a", "b", None]),
         (pa.chunked_array([[1, None], [2, 1]]), [1, 2, None]),
+        (pa.array(TABLE["g"], pa.string_view()), ["a", "b", None]),
+        (arrow_backed(pa.array(TABLE["g"], pa.string_view())), ["a", "b", None]),
+        (pa.array([uuid.UUID(int=1).bytes] * 3 + [None], pa.uuid()), [str(uuid.UUID(int=1)), None]),
+        (Tensor([1, 2, 2, 1]), [1, 2]),
         (pd.Index(TABLE["g"]), ["a", "b", None]),
         (pd.Series(pd.cut(LOSSES, [0, 2, 3])), ["(0, 2]", "(2, 3]", None]),
         (pd.Series(pd.arrays.SparseArray([0, 0, 1, 0])), [0, 1]),
@@ -186,3 +216,68 @@ def test_numeric_frames_are_tables_and_text_is_no_number():
     for column in (pl.Series(["1", "2"]), pd.Series(["1", "2"]), pl.Series(DAYS), UTC):
         with pytest.raises(ValueError, match="losses must"):
             audit(column)
+
+
+HOLDERS = [
+    list,
+    pd.Series,
+    lambda x: pd.Series(x, dtype=object),
+    arrow_backed,
+    pl.Series,
+    pa.array,
+]
+TOKYO = datetime.timezone(datetime.timedelta(hours=9))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "levels"),
+    [
+        (-0.5, np.inf, ["-0.5", "inf"]),
+        (9, 10, ["9", "10"]),
+        (*DAYS[:2], ["2020-01-01", "2020-01-02"]),
+        ("2020-01-01", "2020-01-02 03:04:05", ["2020-01-01", "2020-01-02T03:04:05"]),
+        (
+            datetime.datetime(2020, 1, 1, 3),
+            datetime.datetime(2020, 1, 1, 3, 0, 0, 500_000),
+            ["2020-01-01T03:00", "2020-01-01T03:00:00.500"],
+        ),
+        (
+            datetime.datetime(2020, 1, 1, 3, tzinfo=TOKYO),
+            datetime.datetime(2020, 1, 1, 12, tzinfo=TOKYO),
+            ["2019-12-31T18:00Z", "2020-01-01T03:00Z"],
+        ),
+        (
+            datetime.timedelta(hours=-9),
+            datetime.timedelta(1, 1.5),
+            ["-9:00:00", "1 day, 0:00:01.5"],
+        ),
+        (datetime.time(9), datetime.time(10, 30), ["9:00:00", "10:30:00"]),
+    ],
+)
+def test_numbers_and_times_are_ordered_in_every_container(low, high, levels):
+    for hold in HOLDERS:
+        feature = as_feature("x", hold([high, None, low, high]), np.ones(4, bool))
+        assert feature.ordered and feature.levels == levels
+        assert feature.codes.tolist() == [1, MISSING, 0, 1]
+
+
+def test_periods_and_tensors_are_ordered():
+    for column in (pd.Series(TIMES).dt.to_period("D"), Tensor([9, 10, 9, 10])):
+        feature = as_feature("x", column, np.ones(4, bool))
+        assert feature.ordered and feature.codes.tolist() == [0, 1, 0, 1]
+
+
+def test_many_values_are_binned_alike_in_every_dtype():
+    counts, live = np.random.default_rng(0).integers(0, 2**16, 2000), np.ones(2000, bool)
+    times = np.datetime64("2020-01-01") + counts.astype("m8[m]")
+    for one, other in [(counts.astype("uint16"), counts / 1), (times, times.astype("M8[ns]"))]:
+        one, other = as_feature("x", one, live), as_feature("x", other, live)
+        assert one.levels == other.levels and (one.codes == other.codes).all()
+    assert all(len(level) == 10 or level.endswith(":00") for level in one.levels)  # Whole hours.
+
+
+def test_times_with_and_without_a_zone_have_no_order():
+    with pytest.raises(
+        ValueError, match=r"shift_in\['x'\] has times with a zone and times without"
+    ):
+        as_feature("x", [UTC[0], DAYS[0]], np.ones(2, bool))

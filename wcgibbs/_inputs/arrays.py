@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from wcgibbs._core.logspace import safe_log
-from wcgibbs._inputs.frames import numbers_of
+from wcgibbs._inputs.frames import from_tensor, numbers_of
 
 _ROWS_SHOWN = 20
 _INDEX_LIMIT = 2**31
@@ -68,9 +68,7 @@ def as_array(value: ArrayLike, name: str) -> HostOrDevice:
 
 
 def _to_numpy(value: Any, name: str) -> np.ndarray:
-    if hasattr(value, "detach"):  # A PyTorch tensor; NumPy has no bfloat16 to receive one in.
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
+    value = from_tensor(value)
     try:
         built_in = isinstance(value, np.ndarray | np.generic | int | float | list | tuple)
         array = None if built_in else numbers_of(value, name)

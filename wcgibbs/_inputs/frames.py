@@ -1,6 +1,7 @@
-"""Reads the columns and frames of pandas, Polars, PyArrow and the like, through narwhals.
+"""Reads columns and data frames from pandas, Polars, PyArrow and similar libraries.
 
-Narwhals is imported on first use, so that work on plain arrays does without it.
+The narwhals library gives them one interface. It is imported on first use, so that programs that
+pass only plain arrays do not wait for it.
 """
 
 import itertools
@@ -12,11 +13,12 @@ import numpy as np
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw
 
-_CHUNK = 2**16
+_ROWS_AT_A_TIME = 2**16
+_COPY_OF_VIEW = {"string_view": "large_string", "binary_view": "large_binary"}
 
 
 def as_series(value: Any) -> "nw.Series[Any] | None":
-    """`value` as a narwhals series, or None if it is no library's column."""
+    """Wraps a data frame library's column in a narwhals series. Anything else gives None."""
     import narwhals.stable.v2 as nw
     from narwhals import dependencies
 
@@ -25,13 +27,28 @@ def as_series(value: Any) -> "nw.Series[Any] | None":
         value = pandas.Series(value)
     if arrow and isinstance(value, arrow.Array):
         value = arrow.chunked_array([value])
+    # PyArrow cannot drop the nulls of a view type, so views are copied.
+    if arrow and isinstance(value, arrow.ChunkedArray) and str(value.type) in _COPY_OF_VIEW:
+        value = value.cast(_COPY_OF_VIEW[str(value.type)])
+    held_as = str(getattr(getattr(value, "dtype", None), "pyarrow_dtype", None))
+    if pandas and isinstance(value, pandas.Series) and held_as in _COPY_OF_VIEW:
+        copy = arrow.array(value).cast(_COPY_OF_VIEW[held_as])
+        value = pandas.Series(pandas.arrays.ArrowExtensionArray(copy), name=value.name)
     return (
         nw.from_native(value, series_only=True) if nw.dependencies.is_into_series(value) else None
     )
 
 
+def from_tensor(value: Any) -> Any:
+    """Prepares a PyTorch tensor for conversion to NumPy. Anything else is returned as it is."""
+    if not hasattr(value, "detach"):
+        return value
+    value = value.detach().cpu()
+    return value.float() if "bfloat16" in str(value.dtype) else value  # NumPy has no bfloat16.
+
+
 def named_columns(value: Any, name: str) -> dict[str, Any] | None:
-    """The columns of a frame or a mapping, or None if `value` is neither."""
+    """The columns of a data frame or a mapping, by name. Anything else gives None."""
     import narwhals.stable.v2 as nw
     from narwhals import dependencies, exceptions
 
@@ -56,10 +73,31 @@ def named_columns(value: Any, name: str) -> dict[str, Any] | None:
     return dict(pairs)
 
 
-def without_nulls(series: "nw.Series[Any]") -> tuple[np.ndarray, np.ndarray]:
-    """The entries that are not null, and which rows they are in.
+def column_entries(values: Any, name: str, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The entries of any kind of column, less the null and masked ones, and a mask of their rows.
 
-    Nulls are dropped first, since a library that converts them turns integers into floats.
+    None, NaN and NaT may remain among the entries.
+    """
+    in_numpy = isinstance(getattr(values, "dtype", None), np.dtype)
+    if isinstance(values, list | tuple):  # NumPy would turn a NaN among strings into "nan".
+        entries, present = np.fromiter(values, object, len(values)), np.ones(len(values), bool)
+    elif not in_numpy and (series := as_series(values)) is not None:
+        entries, present = _without_nulls(series)
+    elif np.ma.is_masked(values):
+        entries, present = values.compressed(), ~values.mask
+    else:
+        entries = np.asarray(from_tensor(values))
+        present = np.ones(entries.shape, bool)
+    if present.shape != (size,):
+        raise ValueError(f"{name} must have shape {(size,)}, one label a row; got {present.shape}")
+    return entries, present
+
+
+def _without_nulls(series: "nw.Series[Any]") -> tuple[np.ndarray, np.ndarray]:
+    """The entries that are not null, and a mask of their rows.
+
+    Nulls are dropped before the conversion to NumPy, which would otherwise turn integers into
+    floats.
     """
     import narwhals.stable.v2 as nw
 
@@ -67,33 +105,31 @@ def without_nulls(series: "nw.Series[Any]") -> tuple[np.ndarray, np.ndarray]:
     series = series if present.all() else series.drop_nulls()
     dtype = series.dtype
     wide = dtype in (nw.Decimal, nw.Int128, nw.UInt128)
-    if (dtype.is_numeric() and not wide) or dtype in (nw.Boolean, nw.Categorical, nw.Enum):
+    is_time = dtype in (nw.Date, nw.Datetime, nw.Duration) and not getattr(dtype, "time_zone", None)
+    may_hold_numbers = dtype in (nw.Boolean, nw.Categorical, nw.Enum) or dtype.is_numeric()
+    if is_time or (may_hold_numbers and not wide):
         array = series.to_numpy()
-        if array.dtype.kind in "biuf":
+        if array.dtype.kind in ("Mm" if is_time else "biuf"):
             return array, present
-    # Python's times stop at microseconds. Those of pandas do not, and NumPy's have no zone.
-    naive = dtype in (nw.Date, nw.Datetime, nw.Duration) and not getattr(dtype, "time_zone", None)
-    if naive and not series.implementation.is_pandas_like():
-        return series.to_numpy(), present
-    entries: Iterable[Any] = _in_chunks(series)
-    # Equal texts share one object, where each row would cost 60 bytes. What pandas holds as objects
-    # is taken for text on the evidence of its first rows, and so is left as it is.
+    entries: Iterable[Any] = _python_values(series)
+    # Equal strings are made to share one object, which saves about 60 bytes a row. A pandas column
+    # of objects is skipped: narwhals calls it text after seeing only its first rows.
     if dtype == nw.String and str(getattr(series.to_native(), "dtype", "")) != "object":
         seen: dict[str, str] = {}
         entries = (seen.setdefault(text, text) for text in entries)
     return np.fromiter(entries, object, len(series)), present
 
 
-def _in_chunks(series: "nw.Series[Any]") -> Iterator[Any]:
-    chunks = (series[first : first + _CHUNK].to_list() for first in range(0, len(series), _CHUNK))
-    return itertools.chain.from_iterable(chunks)
+def _python_values(series: "nw.Series[Any]") -> Iterator[Any]:
+    starts = range(0, len(series), _ROWS_AT_A_TIME)
+    return itertools.chain.from_iterable(series[i : i + _ROWS_AT_A_TIME].to_list() for i in starts)
 
 
 def numbers_of(value: Any, name: str) -> np.ndarray | None:
-    """A library's column or frame as an array with NaN for each null; None for anything else."""
+    """A library's column or data frame as an array with NaN for nulls. Anything else gives None."""
     from narwhals import dependencies
 
-    if dependencies.is_pandas_like_dataframe(value):  # Its columns may share a name.
+    if dependencies.is_pandas_like_dataframe(value):  # `named_columns` refuses repeated names.
         array = np.asarray(value)
         if array.dtype != object:
             return array
@@ -111,11 +147,11 @@ def _numbers(column: Any) -> np.ndarray:
     in_numpy = isinstance(getattr(column, "dtype", None), np.dtype) and column.dtype != object
     if in_numpy or (series := as_series(column)) is None:
         return np.asarray(column)
-    entries, present = without_nulls(series)
+    entries, present = _without_nulls(series)
     if entries.dtype == object:
         if any(isinstance(entry, str | bytes) for entry in entries):
             raise ValueError("it holds text")
-        entries = np.array(entries.tolist())  # Lists become rows.
+        entries = np.array(entries.tolist())  # A column of lists becomes a matrix.
         entries = entries.astype(float) if entries.dtype == object else entries
     if present.all() or entries.dtype.kind not in "biuf":
         return entries
@@ -126,7 +162,7 @@ def _numbers(column: Any) -> np.ndarray:
 
 
 def index_warnings(arguments: Mapping[str, Any]) -> list[str]:
-    """A sentence if the pandas indexes of these row-aligned arguments disagree."""
+    """A warning if the pandas series among these arguments, by name, have different indexes."""
     from narwhals import dependencies
 
     indexes = [
@@ -142,10 +178,3 @@ def index_warnings(arguments: Mapping[str, Any]) -> list[str]:
         "matched by position, not by index: reindex them alike, or pass arrays if the order is "
         "right."
     ]
-
-
-def is_categorical(series: "nw.Series[Any]") -> bool:
-    """Whether the column's type says that it holds labels, whatever they look like."""
-    import narwhals.stable.v2 as nw
-
-    return series.dtype in (nw.String, nw.Categorical, nw.Enum, nw.Boolean)

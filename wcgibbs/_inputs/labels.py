@@ -1,48 +1,45 @@
-"""Turns columns of labels, of any type, into integer codes.
+"""Turns a column of labels, of any type, into integer codes.
 
-A value is reported by its `plain` form, and is compared by its identity, which is the same whatever
-type holds it.
+Labels are compared and reported in their `plain` form, which does not depend on the type that holds
+them. So a date is the same label whether it comes from Python, NumPy, pandas or Polars.
 """
 
 import collections
+import contextlib
 import datetime
 import decimal
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from wcgibbs._inputs.frames import as_series, without_nulls
+from wcgibbs._inputs.frames import column_entries
 
 _BUILT_IN = (str, bool, int, float)
-_IDS = {str, np.int32, np.int64, np.uint32, np.uint64}
-_NARROW_FLOATS = (np.float32, np.float16, np.dtype(jnp.bfloat16).type)
+_IDENTIFIER_TYPES = {str, np.int32, np.int64, np.uint32, np.uint64}
+# For each narrow float type, the wider types whose values may have been rounded to it.
+_WIDER_FLOATS = {
+    "float32": {"float", "float64"},
+    "float16": {"float", "float64", "float32"},
+    "bfloat16": {"float", "float64", "float32"},
+}
 
 
 class Coded(NamedTuple):
-    """Row `i` holds `labels[codes[i]]`."""
+    """A column in which row `i` holds `labels[codes[i]]`."""
 
     codes: np.ndarray
     labels: list[Any]
 
+    def by_row(self, values: Iterable[object], dtype: type = object) -> np.ndarray:
+        """Expands one value for each label to one value for each row."""
+        return np.fromiter(values, dtype)[self.codes]
+
 
 def as_labels(values: Any, name: str, size: int) -> Coded:
-    """A column of `size` labels, still in the types that they came in."""
-    present: np.ndarray
-    in_numpy = isinstance(getattr(values, "dtype", None), np.dtype)
-    if isinstance(values, list | tuple):  # NumPy would turn a NaN among strings into "nan".
-        entries, present = np.fromiter(values, object, len(values)), np.ones(len(values), bool)
-    elif not in_numpy and (series := as_series(values)) is not None:
-        entries, present = without_nulls(series)
-    else:
-        entries = np.asarray(values)
-        masked = np.ma.is_masked(values)
-        present = ~np.ma.getmaskarray(values) if masked else np.ones(entries.shape, bool)
-        entries = entries[present] if masked else entries
-    if present.shape != (size,):
-        raise ValueError(f"{name} must have shape {(size,)}, one label a row; got {present.shape}")
+    """Reads a column of `size` labels. They keep their own types until `encode` merges them."""
+    entries, present = column_entries(values, name, size)
     found, distinct = _distinct(entries)
     codes = np.full(size, len(distinct))
     codes[present] = found
@@ -62,23 +59,24 @@ def _distinct(entries: np.ndarray) -> Coded:
 
 
 def encode(*parts: Coded) -> Coded:
-    """The parts end to end, with one sorted label for equal values. Missing is None, and last."""
+    """Joins columns end to end, and gives equal values one code.
+
+    The labels come out sorted. Every kind of missing value becomes None, which sorts last.
+    """
     used = [np.flatnonzero(np.bincount(part.codes)) for part in parts]
     values = [[part.labels[i] for i in own] for part, own in zip(parts, used, strict=True)]
     kinds = set(map(type, values[0]))
-    if len(parts) == len(kinds) == 1 and kinds <= _IDS:
-        return _encode_ids(parts[0], used[0], values[0])
+    if len(parts) == len(kinds) == 1 and kinds <= _IDENTIFIER_TYPES:
+        return _encode_identifiers(parts[0], used[0], values[0])
     values = _widen_floats(values)
     seen: dict[Hashable, int] = {}
     labels: list[Hashable] = []
 
     def code_of(value: Any) -> int:
-        label = _label(value)
-        identity = _identity(value) if isinstance(label, str | tuple) else label
-        code = seen.setdefault(identity, seen.get(label, len(labels)))
+        code = seen.setdefault(label := plain(value), len(labels))
         if code == len(labels):
-            seen[label] = code
-            labels.append(label)
+            # A tuple is kept as it was given, so that the caller can look up a result with it.
+            labels.append(value if _is_hashable_tuple(value) else label)
         return code
 
     codes = []
@@ -96,8 +94,8 @@ def encode(*parts: Coded) -> Coded:
     return Coded(np.argsort(order)[np.concatenate(codes)], [labels[index] for index in order])
 
 
-def _encode_ids(part: Coded, used: np.ndarray, values: list[Any]) -> Coded:
-    """Text alone, or integers alone, need no merging, and there may be millions of them."""
+def _encode_identifiers(part: Coded, used: np.ndarray, values: list[Any]) -> Coded:
+    """The fast path for a column of only text or only integers, which may have millions of ids."""
     entries = np.array(values, object if isinstance(values[0], str) else None)
     distinct, places = np.unique(entries, return_inverse=True)
     renumbered = np.zeros(len(part.labels), np.intp)
@@ -106,7 +104,7 @@ def _encode_ids(part: Coded, used: np.ndarray, values: list[Any]) -> Coded:
 
 
 def cross(columns: Sequence[Coded]) -> Coded:
-    """Every combination that occurs in encoded columns, as a tuple of their labels."""
+    """Labels each row with the tuple of its labels in several columns, which `encode` has coded."""
     codes = np.zeros(len(columns[0].codes), np.intp)
     for own, labels in columns:  # Renumbered at each column, so the codes cannot overflow.
         distinct, codes = _unique(codes * len(labels) + own)
@@ -116,7 +114,7 @@ def cross(columns: Sequence[Coded]) -> Coded:
 
 
 def _unique(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted values and each entry's place among them. Small counts need no sort."""
+    """`np.unique` with its inverse. Small integers are counted, which is faster than sorting."""
     if (
         entries.dtype.kind == "i"
         and entries.size
@@ -128,84 +126,98 @@ def _unique(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _widen_floats(parts: list[list[Any]]) -> list[list[Any]]:
-    """Replaces each narrow float by the nearest wider one, if any, that rounds to it."""
+    """Replaces each narrow float by the nearest wider one among the values that rounds to it.
+
+    Without this, 0.1 in a float32 column and 0.1 in a float64 column would be different labels.
+    """
     values = [value for part in parts for value in part]
-    kinds = set(map(type, values))
     wider: dict[tuple[type, float], Any] = {}
-    for place, narrow in enumerate(_NARROW_FLOATS):
-        sources = (float, np.float64, *_NARROW_FLOATS[: min(place, 1)])
-        if narrow in kinds and kinds.intersection(sources):
-            wide = np.array([value for value in values if type(value) in sources], float)
+    for narrow in set(map(type, values)):
+        if sources := _WIDER_FLOATS.get(narrow.__name__):
+            wide = np.array([value for value in values if type(value).__name__ in sources], float)
             with np.errstate(over="ignore", under="ignore"):
                 rounded = wide.astype(narrow).astype(float)
-            # What overflows or vanishes is not the same value. The nearest is written last.
-            kept = np.isfinite(rounded) & (rounded != 0)
+            kept = np.isfinite(rounded) & (rounded != 0)  # An overflow or underflow is no match.
             wide, rounded = wide[kept], rounded[kept]
-            order = np.argsort(-abs(wide - rounded))
-            wider |= {(narrow, rounded[i]): wide[i] for i in order}
+            nearest_last = np.argsort(-abs(wide - rounded))
+            wider |= {(narrow, rounded[i]): wide[i] for i in nearest_last}
 
     def widen(value: Any) -> Any:
-        narrow = type(value) in _NARROW_FLOATS
-        return wider.get((type(value), float(value)), value) if narrow else value
+        is_narrow = type(value).__name__ in _WIDER_FLOATS
+        return wider.get((type(value), float(value)), value) if is_narrow else value
 
     return [[widen(value) for value in part] for part in parts] if wider else parts
 
 
+def _is_hashable_tuple(value: Any) -> bool:
+    if isinstance(value, tuple):
+        with contextlib.suppress(TypeError):
+            hash(value)
+            return True
+    return False
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a value is None, NaN, NaT or `pandas.NA`."""
+    try:
+        return value is None or (not getattr(value, "ndim", 0) and bool(value != value))
+    except TypeError:  # pandas.NA has no truth value.
+        return True
+
+
+def as_numpy_time(value: Any) -> Any:
+    """Converts a date, time or duration to NumPy's type for it. Anything else gives None.
+
+    A time with a zone is converted to UTC. A time of day becomes the duration since midnight.
+    """
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value, None) - datetime.datetime.min
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    if not isinstance(value, datetime.date | datetime.timedelta):
+        return value if isinstance(value, np.datetime64 | np.timedelta64) else None
+    if hasattr(value, "to_numpy"):  # The types of pandas have nanoseconds, which NumPy would drop.
+        return value.to_numpy()
+    return np.datetime64(value) if isinstance(value, datetime.date) else np.timedelta64(value)
+
+
 def plain(value: Any) -> Hashable:
-    """A label in built-in values: text, a number, a tuple, or None for every kind of missing."""
+    """Converts a label to text, a built-in number, a tuple of those, or None if it is missing."""
     if isinstance(value, tuple):
         return tuple(map(plain, value))
     if getattr(value, "ndim", 0):
         return str(value.tolist())
-    try:
-        if value is None or bool(value != value):
-            return None
-    except TypeError:  # pandas.NA has no truth value.
+    if is_missing(value):
         return None
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        return str(value)
+    if isinstance(time := as_numpy_time(value), np.datetime64):
+        zone: Any = "naive" if getattr(value, "tzinfo", None) is None else "UTC"
+        return str(np.datetime_as_string(time, "auto", zone))
+    if time is not None:
+        return _duration_text(time)
     value = value.item() if hasattr(value, "item") else value
     if isinstance(value, tuple):
         return plain(value)
+    if isinstance(value, decimal.Decimal):
+        if decimal.Decimal(repr(float(value))) != value:  # A float would lose some of its digits.
+            return int(value) if value == int(value) else f"{value:f}".rstrip("0")
+        value = float(value)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)  # pandas holds a column of integers as floats if any is missing.
     return value if isinstance(value, _BUILT_IN) else str(value)
 
 
-def _label(value: Any) -> Hashable:
-    """`plain`, but a tuple stays as it was given if it can, so that it finds its own cell."""
-    if isinstance(value, tuple):
-        try:
-            hash(value)
-        except TypeError:
-            return plain(value)
-        return value
-    return plain(value)
-
-
-def _identity(value: Any) -> Hashable:
-    """What is equal for equal times, durations and numbers, whatever their types."""
-    if isinstance(value, tuple):
-        return tuple(map(_identity, value))
-    label = plain(value)
-    if label is None:
-        return None
-    if isinstance(value, datetime.date | np.datetime64):
-        zoned = getattr(value, "tzinfo", None) is not None
-        value = value.astimezone(datetime.UTC).replace(tzinfo=None) if zoned else value  # type: ignore[union-attr]
-        time = value.to_numpy() if hasattr(value, "to_numpy") else np.datetime64(value)
-        return str(np.datetime_as_string(time, unit="auto")) + "Z" * zoned
-    if isinstance(value, datetime.timedelta | np.timedelta64):
-        span = value.to_numpy() if hasattr(value, "to_numpy") else np.timedelta64(value)
-        if np.datetime_data(span.dtype)[0] not in ("Y", "M", "generic"):
-            seconds, rest = divmod(span, np.timedelta64(1, "s"))
-            return datetime.timedelta, int(seconds), float(rest / np.timedelta64(1, "ns"))
-    if isinstance(value, decimal.Decimal):
-        return float(value) if decimal.Decimal(repr(float(value))) == value else value
-    return label
+def _duration_text(span: np.timedelta64) -> str:
+    """Writes a duration as in "2 days, 3:04:05.5", whatever unit it is held in."""
+    if np.datetime_data(span.dtype)[0] in ("Y", "M", "generic"):  # These have no fixed length.
+        return str(span)
+    seconds, rest = divmod(abs(span), np.timedelta64(1, "s"))
+    fraction = f".{rest // np.timedelta64(1, 'ns'):09}".rstrip("0").rstrip(".")
+    return f"{'-' * bool(span != abs(span))}{datetime.timedelta(seconds=int(seconds))}{fraction}"
 
 
 def show(label: Hashable) -> str:
-    """A label as one line of text."""
+    """Writes a label as one line of text, with any control characters escaped."""
     if label is None:
         return "(missing)"
     text = str(plain(label))
-    return text if text.isprintable() else repr(label)
+    return text if text.isprintable() else repr(text)
