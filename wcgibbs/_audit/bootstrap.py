@@ -57,10 +57,11 @@ def estimate(
         least = sample.breaking_gamma(-np.inf)
         remedy = f"use gammas above {least:.4g}" if least < np.inf else "no shift meets its targets"
         raise ValueError(f"ball is empty at every one of gammas: {remedy}")
-    risk, noise = sample.offset + risk, Noise(deviations.T, influence.T)
+    risk, beta = sample.as_loss(risk), sample.scale * beta
+    noise = Noise(sample.scale * deviations.T, sample.scale * influence.T)
     if ends is None:
         ends = percentile_interval(risk, noise, units)
-        ends[0] = np.maximum(ends[0], sample.offset + sample.values.min())
+        ends[0] = np.maximum(ends[0], sample.as_loss(sample.values.min()))
     low, high = np.where(np.isnan(risk), np.nan, ends)
     return Estimate(AuditCurve(gammas, risk, beta, status, low, high, effective), noise, exact)  # type: ignore[arg-type]
 
@@ -110,11 +111,11 @@ def _from_error_count(sample: Sample, gammas: np.ndarray, units: Units) -> np.nd
 
     The risk rises with the rate and depends on nothing else, so these cover whenever that does.
     """
-    ball, outcomes = sample.ball, two_outcomes(sample.offset + sample.values)
+    ball, outcomes = sample.ball, two_outcomes(sample.as_loss(sample.values))
     if outcomes is None or (programs.is_by_row(ball) and np.ptp(sample.values)):
         return None
     ball = KL() if programs.is_by_row(ball) else ball  # Which holds every such ball.
-    errors = (sample.offset + sample.values == outcomes[1])[sample.atom_of]
+    errors = (sample.as_loss(sample.values) == outcomes[1])[sample.atom_of]
     rates = np.repeat(rate_interval(errors, sample.shares, units), len(gammas))
     masses = np.stack([1 - rates, rates], 1)
     risks = programs.solve_lanes(ball, np.array([0.0, 1.0]), masses, np.tile(gammas, 2)).risk

@@ -132,8 +132,8 @@ def _reaches_the_top(ball: Ball) -> bool:
 
 
 def _saturated(sample: Sample, gamma: float) -> str:
-    top = sample.offset + sample.values.max()
-    digits = digits_for(top, np.ptp(sample.values))
+    top = sample.as_loss(sample.values.max())
+    digits = digits_for(top, sample.scale * np.ptp(sample.values))
     where = f"all the mass is on the largest loss in the sample, {top:.{digits}g}"
     if is_by_row(sample.ball):
         where = "the mass is on the largest losses that its constraints allow"
@@ -153,7 +153,7 @@ def _of_rare_errors(sample: Sample, units: Units) -> list[str]:
             f"The rarer of the two losses occurs in only {count} of the clusters, too few to show "
             f"how it bunches, so the 95% intervals {_SHORT}."
         ]
-    if count < _FEW_CARRIERS and list(sample.offset + sample.values) != [0, 1]:
+    if count < _FEW_CARRIERS and list(sample.as_loss(sample.values)) != [0, 1]:
         return [
             f"The loss has only two values here, one in only {count} of the rows. If it can take "
             f"others, the 95% intervals {_SHORT}."

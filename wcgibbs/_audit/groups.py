@@ -50,7 +50,7 @@ def describe(
         (means, shares), (sizes, worst_shares) = cells, sums
         figures = (
             sizes.astype(int),
-            sample.offset + means,
+            sample.as_loss(means),
             shares,
             worst_shares,
             worst_shares / shares,
@@ -59,7 +59,7 @@ def describe(
 
     def curve(cells: _Cells, radii: ArrayLike) -> RiskCurve:
         found = Sample(*cells, sample.ball).curve(np.asarray(radii))
-        return dataclasses.replace(found, risk=sample.offset + found.risk)
+        return dataclasses.replace(found, risk=sample.as_loss(found.risk), beta=sample.scale * found.beta)
 
     def shuffled(codes: np.ndarray) -> list[_Cells]:
         return [rows.pooled(own) for own in _shuffles(codes, clusters, generator)]

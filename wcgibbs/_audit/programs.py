@@ -4,9 +4,8 @@ Compiling takes far longer than solving, so atoms are padded to a few sizes, and
 smallest size serves the curve, the replicates, the groups and the breaking gamma.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from wcgibbs._backend.placement import on_cpu_in_float64
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import assemble
 from wcgibbs.balls import Ball, Moments, WithinGroups
@@ -48,7 +48,7 @@ def solve_lanes(ball: Ball, losses: np.ndarray, masses: np.ndarray, gammas: np.n
     lanes = _LANES if len(losses) <= SMALL else 1
     program = _compiled(_lanes, len(losses) <= max(_MEDIUM))
     parts = []
-    with _in_float64():
+    with on_cpu_in_float64():
         ball, padded = jax.device_put(_padded(ball, losses))
         for first in range(0, len(gammas), lanes):
             own = slice(first, first + lanes)
@@ -62,14 +62,14 @@ def solve_lanes(ball: Ball, losses: np.ndarray, masses: np.ndarray, gammas: np.n
 
 def solve_for_gamma(ball: Ball, losses: np.ndarray, masses: np.ndarray, risk: float) -> float:
     """The least radius that reaches `risk`."""
-    with _in_float64():
+    with on_cpu_in_float64():
         program = _compiled(_inverse, len(losses) <= max(_MEDIUM))
         return float(program(*_padded(ball, losses), _logs(masses[None])[0], np.float64(risk)))
 
 
 def influence(ball: Ball, losses: np.ndarray, masses: np.ndarray, gamma: float) -> np.ndarray:
     """The derivative of the risk in each atom's log-mass."""
-    with _in_float64():
+    with on_cpu_in_float64():
         program = _compiled(_influence, len(losses) <= max(_MEDIUM))
         slopes = program(*_padded(ball, losses), _logs(masses[None])[0], np.float64(gamma))
         return np.asarray(slopes)[: len(losses)]
@@ -132,10 +132,3 @@ def _inverse(ball: Ball, losses: Array, log_masses: Array, risk: Array) -> Array
 
 def _influence(ball: Ball, losses: Array, log_masses: Array, gamma: Array) -> Array:
     return jax.grad(lambda logs: solve_for_risk(ball, Atoms(losses, logs), gamma))(log_masses)
-
-
-@contextlib.contextmanager
-def _in_float64() -> Iterator[None]:
-    # A report is made on the host, so its transfers are meant.
-    with jax.enable_x64(), jax.transfer_guard("allow"):
-        yield

@@ -1,7 +1,7 @@
 """Losses with weights, and their worst cases."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from wcgibbs._audit import programs
 from wcgibbs._audit.strata import two_point_rule
 from wcgibbs._core.pytree import assemble
 from wcgibbs._core.status import Status
-from wcgibbs._inputs.arrays import common_offset
+from wcgibbs._inputs.arrays import common_offset, common_scale
 from wcgibbs._worst_case.solutions import RiskCurve
 from wcgibbs.balls import KL, Ball
 
@@ -35,15 +35,21 @@ class Sample:
 
     def __init__(self, losses: np.ndarray, weights: np.ndarray, ball: Ball) -> None:
         self.ball, self.offset = ball, common_offset(losses)
+        self.scale = common_scale(losses - self.offset)
         self.shares = weights / weights.sum()
+        standard = (losses - self.offset) / self.scale
         if programs.is_by_row(ball):
-            self.values, self.atom_of = losses - self.offset, np.arange(len(losses))
+            self.values, self.atom_of = standard, np.arange(len(losses))
         else:
-            self.values, self.atom_of = np.unique(losses - self.offset, return_inverse=True)
+            self.values, self.atom_of = np.unique(standard, return_inverse=True)
         self.masses = np.bincount(self.atom_of, weights) / weights.sum()
         mean = np.clip((self.masses * self.values).sum(), self.values.min(), self.values.max())
-        self.mean = self.offset + float(mean)
+        self.mean = float(self.as_loss(mean))
         self._compressed = isinstance(ball, KL) and len(self.values) > programs.SMALL
+
+    def as_loss(self, values: Any) -> Any:
+        """Undoes the offset and the scale."""
+        return self.offset + self.scale * values
 
     @property
     def excess(self) -> np.ndarray:
@@ -59,12 +65,12 @@ class Sample:
         return worst
 
     def risk(self, gamma: float) -> float:
-        return self.offset + self.worst_case(gamma).risk
+        return self.as_loss(self.worst_case(gamma).risk)
 
     def curve(self, gammas: np.ndarray) -> RiskCurve:
         columns = zip(*(self.worst_case(gamma)[:3] for gamma in gammas), strict=True)
         risk, beta, status = map(np.array, columns)
-        return RiskCurve(gammas, self.offset + risk, beta, status)  # type: ignore[arg-type]
+        return RiskCurve(gammas, self.as_loss(risk), self.scale * beta, status)  # type: ignore[arg-type]
 
     def by_row(self, worst: Worst) -> np.ndarray:
         """Each row's share of a worst case."""
@@ -75,7 +81,7 @@ class Sample:
 
     def breaking_gamma(self, limit: float) -> float:
         """The least radius whose risk is `limit` or more."""
-        target = limit - self.offset
+        target = (limit - self.offset) / self.scale
         if limit <= self.mean and not programs.is_by_row(self.ball):
             return 0.0
         if target > self.values.max():
@@ -111,7 +117,7 @@ class Sample:
         for _ in range(_CORRECTIONS):
             risk, beta, status, _ = self._solve(*self._few_atoms, asked)
             if status == Status.REFERENCE and gamma == 0:
-                return Worst(self.mean - self.offset, beta, status, self.masses)
+                return Worst(self.masses @ self.values, beta, status, self.masses)
             if status == Status.SATURATED and asked == gamma:
                 return Worst(risk, beta, status, (depth == 0).astype(float))
             if status != Status.CONVERGED:

@@ -51,7 +51,7 @@ def feature_curve(
         found.append(mean_interval(excess, weights, shifted))
         effective.append(shifted.effective)
         tick()
-    risk, low, high = sample.offset + np.clip(np.array(found).T, excess.min(), excess.max())
+    risk, low, high = sample.as_loss(np.clip(np.array(found).T, excess.min(), excess.max()))
     return IntervalCurve(gammas, risk, low, high), np.array(effective)
 
 

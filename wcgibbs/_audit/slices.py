@@ -66,7 +66,7 @@ def find_slices(
         (mean, low, _), (rest, _, high) = measure(inside, _TAIL), measure(outside, _TAIL)
         if mean - rest <= np.hypot(mean - low, high - rest):
             continue
-        figures = [float(sample.offset + x) for x in measure(mask & ~searched)]
+        figures = [float(sample.as_loss(x)) for x in measure(mask & ~searched)]
         if figures[0] > sample.mean:
             everywhere = np.zeros(len(live), bool)
             everywhere[live] = mask
