@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Annotated
 from warnings import warn
@@ -95,7 +94,7 @@ def audit(
     if loss_range is not None:
         ends = as_loss_range(loss_range, losses, live, weights, clusters, ball)
     steps = 2 + len(gammas) + 2 * len(by)
-    steps += len(shift_in) + shift.FOLDS + len(gammas) + 1 if shift_in else 0
+    steps += len(shift_in) + shift.FOLDS + len(np.union1d(0, gammas)) + 1 if shift_in else 0
 
     with progress_bar(progress, "audit", steps) as bar:
         columns, features = {}, []
@@ -116,11 +115,13 @@ def audit(
 
         found = bootstrap.estimate(sample, gammas, units, counts, bar.update)
         breaking = None if limit is None else sample.breaking_gamma(limit)
+        if breaking is not None and np.isnan(breaking):
+            raise RuntimeError("the solver failed to find the gamma at which the risk is limit")
         focus = _focus(found.curve, breaking)
         at_focus = sample.worst_case(focus)
         if np.isnan(at_focus.risk):  # The limit is passed where the ball is only just not empty.
             at_focus = sample.worst_case(focus := _focus(found.curve, None))
-        shares = sample.by_row(at_focus)
+        shares = sample.row_weights(at_focus)
         warnings += caveats.of_curve(sample, found, units, (focus, at_focus))
         warnings += caveats.of_units(units, found.exact)
         certificate = None if ends is None else certify(kept, ends, ball, gammas, limit)
@@ -206,8 +207,5 @@ def _shift_in(
     tick()
     if is_by_row(sample.ball):
         return None, slices, [*warnings, caveats.left_out("the shift_in columns", sample.ball)]
-    gammas = np.asarray(curve.gamma)
-    found, effective = shift.feature_curve(features, sample, gammas, units, generator, tick)
-    if not np.ptp(sample.values):  # Nothing shows where the errors that were not seen would fall.
-        found = dataclasses.replace(found, low=np.asarray(curve.low), high=np.asarray(curve.high))
-    return found, slices, warnings + caveats.of_features(gammas, effective, units)
+    found, too_few = shift.feature_curve(features, sample, curve, units, generator, tick)
+    return found, slices, warnings + caveats.of_features(found.gamma, too_few, units)

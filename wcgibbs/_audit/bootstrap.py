@@ -10,7 +10,7 @@ import numpy as np
 
 from wcgibbs._audit import programs
 from wcgibbs._audit.curves import AuditCurve
-from wcgibbs._audit.intervals import Noise, percentile_interval, rate_interval, two_outcomes
+from wcgibbs._audit.intervals import Noise, percentile_margins, rate_interval, two_outcomes
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.strata import strata
 from wcgibbs._audit.units import Units
@@ -52,21 +52,21 @@ def estimate(
         worst = sample.worst_case(gamma)
         found.append((*worst[:3], sample.effective_rows(worst), *replicate(gamma)))
         tick()
-    risk, beta, status, effective, deviations, influence = map(np.array, zip(*found, strict=True))
+    risk, beta, status, effective, *noise = map(np.array, zip(*found, strict=True))
     if (status == Status.INFEASIBLE).all():
         least = sample.breaking_gamma(-np.inf)
         remedy = f"use gammas above {least:.4g}" if least < np.inf else "no shift meets its targets"
         raise ValueError(f"ball is empty at every one of gammas: {remedy}")
     risk, beta = sample.as_loss(risk), sample.scale * beta
-    noise = Noise(sample.scale * deviations.T, sample.scale * influence.T)
+    noise = Noise(*(sample.scale * x.T for x in noise))
     if ends is None:
-        ends = percentile_interval(risk, noise, units)
+        ends = risk + percentile_margins(noise, units)
         ends[0] = np.maximum(ends[0], sample.as_loss(sample.values.min()))
     low, high = np.where(np.isnan(risk), np.nan, ends)
     return Estimate(AuditCurve(gammas, risk, beta, status, low, high, effective), noise, exact)  # type: ignore[arg-type]
 
 
-Replicate = Callable[[float], tuple[np.ndarray, np.ndarray]]
+Replicate = Callable[[float], Noise]
 
 
 def _resolved(sample: Sample, units: Units, counts: np.ndarray) -> Replicate:
@@ -79,16 +79,16 @@ def _resolved(sample: Sample, units: Units, counts: np.ndarray) -> Replicate:
     table = np.bincount(cells, sample.shares, units.blocks * size).reshape(-1, size)
     weightings = np.vstack([masses, counts @ table])
 
-    def at(gamma: float) -> tuple[np.ndarray, np.ndarray]:
+    def at(gamma: float) -> Noise:
         solved = programs.solve_lanes(
             sample.ball, means, weightings, np.full(len(weightings), gamma)
         )
         # The risk is the mean of a function of the loss, whose slope is the worst case's density.
         worst = np.exp(solved.log_weights[0] - solved.log_weights[0].max())
         density = worst / worst.sum() / masses
-        level = np.append(0, np.cumsum(np.diff(means) * np.minimum(density[1:], density[:-1])))
+        level = np.append(0, np.cumsum(np.diff(means) * np.sqrt(density[1:] * density[:-1])))
         # The first weighting is the data itself, so what the strata lose cancels.
-        return solved.risk[1:] - solved.risk[0], table @ (level - masses @ level)
+        return Noise(solved.risk[1:] - solved.risk[0], table @ (level - masses @ level), level[-1])
 
     return at
 
@@ -97,11 +97,10 @@ def _linearised(sample: Sample, units: Units, counts: np.ndarray) -> Replicate:
     """Where rows cannot be pooled, a replicate moves the risk by its blocks' influence."""
     mass = counts @ units.totals(sample.shares)
 
-    def at(gamma: float) -> tuple[np.ndarray, np.ndarray]:
-        influence = units.totals(
-            programs.influence(sample.ball, sample.values, sample.masses, gamma)
-        )
-        return counts @ influence / mass, influence
+    def at(gamma: float) -> Noise:
+        by_row = programs.influence(sample.ball, sample.values, sample.masses, gamma)
+        influence = units.totals(by_row)
+        return Noise(counts @ influence / mass, influence, np.ptp(by_row / sample.masses))
 
     return at
 

@@ -7,14 +7,14 @@ from wcgibbs._audit.findings import Group
 from wcgibbs._audit.intervals import Noise, two_outcomes
 from wcgibbs._audit.programs import is_by_row
 from wcgibbs._audit.sample import Sample, Worst
-from wcgibbs._audit.units import Units
+from wcgibbs._audit.units import FEW_UNITS, Units
 from wcgibbs._core.status import Status
 from wcgibbs._report.blocks import digits_for
 from wcgibbs.balls import Ball, CressieRead, CVaR, Hellinger, ReverseKL, TotalVariation
 
 _SMALL_GROUP = 10
 # Below these, benchmarks/coverage.py finds intervals that cover less than 90% of the time.
-_FEW_UNITS, _FEW_CARRIERS = 30, 8
+_FEW_CARRIERS = 8
 _SHORT = "may cover the truth less than 90% of the time"
 _FEATURES_ONLY = (
     "The risk when only the shift_in columns shift holds the loss given those columns fixed, so it "
@@ -46,6 +46,11 @@ def of_curve(
             f"{sample.breaking_gamma(-np.inf):.4g}, the least shift that meets its targets, so "
             "the risk there is NaN. Just above it the intervals are unreliable."
         )
+    if (failed := np.isnan(curve.high) & ~np.isnan(curve.risk)).any():
+        sentences.append(
+            f"At gamma = {_listed(np.asarray(curve.gamma)[failed])} the interval is NaN, because "
+            "the solver failed on a resample of the rows."
+        )
     if not np.ptp(sample.values):
         return [*sentences, _constant(sample, found.exact)]
     if found.exact:
@@ -71,29 +76,40 @@ def of_curve(
 
 def of_noise(noise: Noise, gammas: np.ndarray, units: Units, among: np.ndarray) -> list[str]:
     """A sentence if, at any radius flagged in `among`, too few units show how the risk varies."""
-    few = among & (noise.carriers < _FEW_CARRIERS)
+    few = among & (noise.effective_blocks < _FEW_CARRIERS)
     if not few.any():
         return []
     return [
-        f"At gamma = {', '.join(f'{x:.4g}' for x in gammas[few][:10])}"
-        f"{' and more' * int(few.sum() > 10)}, a handful of {_unit_name(units)} account for most "
+        f"At gamma = {_listed(gammas[few])}, a handful of {_unit_name(units)} account for most "
         f"of the uncertainty, so the 95% interval {_SHORT}."
     ]
 
 
-def of_features(gammas: np.ndarray, effective: np.ndarray, units: Units) -> list[str]:
-    """`effective` holds how many units carry the shifted mass, at each radius."""
-    sentences = [_FEATURES_ONLY]
-    if (few := (effective < _FEW_UNITS) & (gammas > 0)).any():
-        sentences.append(
-            f"At gamma = {gammas[few].min():.4g} and above, the shift in those columns rests on "
-            f"fewer than {_FEW_UNITS} {_unit_name(units)}, so its 95% interval {_SHORT}."
-        )
-    return sentences
+def of_features(gammas: np.ndarray, too_few: np.ndarray, units: Units) -> list[str]:
+    """`too_few` flags the radii at which the shift in the named columns could not be measured."""
+    if not too_few.any():
+        return [_FEATURES_ONLY]
+    return [
+        _FEATURES_ONLY,
+        f"At gamma = {_listed(gammas[too_few])} there are too few {_unit_name(units)} to measure a "
+        "shift in those columns. The risk shown is that of a smaller shift, and its interval "
+        "reaches up to that for a shift of any rows.",
+    ]
+
+
+def of_disagreements(count: int, units: Units, exact: bool) -> list[str]:
+    """For two models whose losses differ in only `count` rows or clusters."""
+    if exact and count:
+        return []
+    where = f"differ in only {count} of the" if count else "are equal in all the"
+    return [
+        f"The losses {where} {_unit_name(units)}. The interval allows for disagreements too rare "
+        "to have been seen, if they are no larger than the range of the losses."
+    ]
 
 
 def of_units(units: Units, exact: bool) -> list[str]:
-    if units.effective >= _FEW_UNITS - 1e-6 or (exact and units.clusters is None):
+    if units.effective >= FEW_UNITS - 1e-6 or (exact and units.clusters is None):
         return []
     return [
         f"The data amount to only {units.effective:.0f} independent {_unit_name(units)}, so every "
@@ -119,6 +135,10 @@ def left_out(what: str, ball: Ball) -> str:
         f"The risk when only {what} shift is left out: the {name_of(ball)} ball constrains single "
         f"rows, which {what} do not tell apart."
     )
+
+
+def _listed(gammas: np.ndarray) -> str:
+    return ", ".join(f"{gamma:.4g}" for gamma in gammas[:10]) + " and more" * (len(gammas) > 10)
 
 
 def _unit_name(units: Units) -> str:

@@ -14,6 +14,10 @@ from wcgibbs.balls import Ball
 
 _LEVEL = 0.95
 _SOLVER_ERROR = 2e-9  # As a share of the range. A `Sample` meets gamma to nine digits.
+_ONE_ROW_A_CLUSTER = (
+    ". One row drawn at random from each cluster can be certified, but all clusters then count "
+    "equally, however many rows they have: that risk can be far below the risk over rows"
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,7 +66,7 @@ def as_loss_range(
         raise ValueError(
             "a certificate needs rows drawn independently from the population, which rows with "
             f"{'unequal weights' if uneven else 'a shared cluster'} are not: leave out the range"
-            + ("" if uneven else ", or audit one row drawn at random from each cluster")
+            + ("" if uneven else _ONE_ROW_A_CLUSTER)
         )
     # A float32 loss at an end of the range has that end's rounding.
     with np.errstate(over="ignore"):

@@ -12,9 +12,9 @@ import numpy as np
 from wcgibbs._audit import arguments, bootstrap, caveats
 from wcgibbs._audit.comparison import ModelComparison, Pair
 from wcgibbs._audit.curves import IntervalCurve
-from wcgibbs._audit.intervals import percentile_interval
+from wcgibbs._audit.intervals import effective_trials, percentile_margins, unseen_rate
 from wcgibbs._audit.sample import Sample
-from wcgibbs._audit.units import Units, units_of
+from wcgibbs._audit.units import FEW_UNITS, Units, units_of
 from wcgibbs._inputs.arrays import (
     ArrayLike,
     Key,
@@ -99,7 +99,7 @@ def compare_models(
     gammas, ball = arguments.as_gammas(gammas, size), arguments.live_ball(ball, live)
     generator = host_generator(key)
     clusters = arguments.as_clusters(cluster, live)
-    units = units_of(sum(given.values()), weights, clusters, generator)  # type: ignore[arg-type]
+    units = units_of(sum(own / 128 for own in given.values()), weights, clusters, generator)
     counts, radii = (
         bootstrap.draw_counts(units, generator),
         np.union1d(gammas, _SCAN * gammas.max()),
@@ -118,10 +118,8 @@ def compare_models(
             warnings += [f"{show(name)}: {x}" for x in caveats.of_curve(sample, found, units)]
             bar.update()
         for (a, first), (b, second) in itertools.combinations(models.items(), 2):
-            difference = _difference(first.estimate, second.estimate, units)
+            difference, doubts = _difference(first, second, given[a] != given[b], units)
             pairs[a, b] = Pair(difference, _crossings(first, second, radii))
-            noise = first.estimate.noise.minus(second.estimate.noise)
-            doubts = caveats.of_noise(noise, gammas, units, difference.low < difference.high)
             warnings += [f"{show(a)} less {show(b)}: {x}" for x in doubts]
             bar.update()
     return ModelComparison(
@@ -135,16 +133,34 @@ def compare_models(
     )
 
 
-def _difference(a: bootstrap.Estimate, b: bootstrap.Estimate, units: Units) -> IntervalCurve:
-    risk = np.asarray(a.curve.risk - b.curve.risk)
-    low, high = percentile_interval(risk, a.noise.minus(b.noise), units)
-    # Replicates cannot show errors that the sample lacks, so there the models' own intervals count.
-    rare = np.any([own.exact & (own.noise.carriers < _RARE) for own in (a, b)], 0)
-    wide_low = risk - np.hypot(a.curve.risk - a.curve.low, b.curve.high - b.curve.risk)
-    wide_high = risk + np.hypot(a.curve.high - a.curve.risk, b.curve.risk - b.curve.low)
-    low = np.where(rare, np.minimum(low, wide_low), low)
-    high = np.where(rare, np.maximum(high, wide_high), high)
-    return IntervalCurve(np.asarray(a.curve.gamma), risk, low, high)
+def _difference(
+    first: _Model, second: _Model, differ: np.ndarray, units: Units
+) -> tuple[IntervalCurve, list[str]]:
+    """The paired difference of two models' risks, and the warnings on its intervals.
+
+    `differ` flags the rows in which their losses differ. The bootstrap only redraws what the sample
+    holds, so the intervals are widened where disagreements or errors are too rare for that.
+    """
+    a, b = first.estimate, second.estimate
+    gammas, risk = np.asarray(a.curve.gamma), np.asarray(a.curve.risk - b.curve.risk)
+    noise, exact = a.noise.minus(b.noise), a.exact and b.exact
+    margins = abs(percentile_margins(noise, units))
+    warnings = []
+    if not exact or units.clusters is not None:
+        warnings += caveats.of_noise(noise, gammas, units, margins.any(0))
+    disagreements = np.count_nonzero(units.totals(differ))
+    if disagreements < FEW_UNITS and (exact or disagreements < units.blocks / 2):
+        rate = unseen_rate(effective_trials(differ, first.sample.shares, units))
+        margins = np.hypot(margins, rate * noise.sensitivity)
+        warnings += caveats.of_disagreements(disagreements, units, exact)
+    # With rare errors, the models' own intervals are combined as if they were independent.
+    rare = np.any([own.exact & (own.noise.effective_blocks < _RARE) for own in (a, b)], 0)
+    unpaired = [
+        np.hypot(a.curve.risk - a.curve.low, b.curve.high - b.curve.risk),
+        np.hypot(a.curve.high - a.curve.risk, b.curve.risk - b.curve.low),
+    ]
+    below, above = np.where(rare, np.maximum(margins, unpaired), margins)
+    return IntervalCurve(gammas, risk, risk - below, risk + above), warnings
 
 
 def _crossings(a: _Model, b: _Model, radii: np.ndarray) -> list[float]:

@@ -90,7 +90,7 @@ class Slice:
         mask: Which of all the rows meet them and have weight.
         rows: How many do.
         share: Their share of the weight.
-        mean: The mean loss of those that played no part in finding the slice.
+        mean: Their mean loss, estimated on held-out rows so that the search does not inflate it.
         low: The lower end of its 95% interval.
         high: The upper end.
     """

@@ -59,12 +59,14 @@ def describe(
 
     def curve(cells: _Cells, radii: ArrayLike) -> RiskCurve:
         found = Sample(*cells, sample.ball).curve(np.asarray(radii))
-        return dataclasses.replace(found, risk=sample.as_loss(found.risk), beta=sample.scale * found.beta)
+        return dataclasses.replace(
+            found, risk=sample.as_loss(found.risk), beta=sample.scale * found.beta
+        )
 
     def shuffled(codes: np.ndarray) -> list[_Cells]:
         return [rows.pooled(own) for own in _shuffles(codes, clusters, generator)]
 
-    rows, solvable = _Cells(sample.excess, sample.shares), not is_by_row(sample.ball)
+    rows, solvable = _Cells(sample.row_values, sample.shares), not is_by_row(sample.ball)
     codes, labels = cross(list(columns.values()))
     cells, sums = rows.pooled(codes), [np.bincount(codes, x) for x in (None, worst)]
     by_chance = shuffled(codes) if solvable else []

@@ -1,63 +1,89 @@
-"""95% intervals from replicates, from the influence of each block, or from a count of errors."""
+"""95% confidence intervals: from bootstrap replicates, for a weighted mean, and for a rate."""
 
 from typing import NamedTuple
 
 import numpy as np
-import scipy  # Which loads `special` on first use.
+import scipy  # SciPy imports `special` on first use, which keeps our own import quick.
 
 from wcgibbs._audit.units import Units
 
-TAIL = 0.025
+TAIL = 0.025  # The probability that an interval misses on one side.
 
 
 class Noise(NamedTuple):
-    """How an estimate varies, with a column a radius."""
+    """How an estimated risk varies from sample to sample. The last axis is the radius.
 
-    deviations: np.ndarray  # Of each replicate from the estimate.
-    influence: np.ndarray  # How far a second copy of each block would move the estimate.
+    Attributes:
+        deviations: Each bootstrap replicate's risk less the estimate.
+        influence: How far a second copy of each block of rows would move the estimate.
+        sensitivity: How fast the risk rises as mass moves from the row of least influence to the
+            row of most. At radius 0 it is the range of the losses.
+    """
+
+    deviations: np.ndarray
+    influence: np.ndarray
+    sensitivity: np.ndarray
 
     def minus(self, other: "Noise") -> "Noise":
-        return Noise(self.deviations - other.deviations, self.influence - other.influence)
+        """The noise of a difference of two risks, which were resampled on the same rows."""
+        return Noise(
+            self.deviations - other.deviations,
+            self.influence - other.influence,
+            np.maximum(self.sensitivity, other.sensitivity),
+        )
 
     @property
-    def carriers(self) -> np.ndarray:
-        """How many blocks the variance rests on. For rare errors it is their count."""
+    def effective_blocks(self) -> np.ndarray:
+        """How many blocks the variance rests on. For rare errors, this is about their count.
+
+        It is Kish's effective sample size of the blocks' squared influences.
+        """
         largest = abs(self.influence).max(0)
         squares = (self.influence / np.where(largest > 0, largest, 1)) ** 2
         return squares.sum(0) ** 2 / np.maximum((squares**2).sum(0), 1)
 
 
-def percentile_interval(estimate: np.ndarray, noise: Noise, units: Units) -> np.ndarray:
-    """The percentile interval, widened for few units.
+def percentile_margins(noise: Noise, units: Units) -> np.ndarray:
+    """What to add to an estimate to get each end of its bootstrap percentile interval.
 
-    A sample of few units has often missed its tail, so each end also allows for one more unit like
-    the most extreme.
+    The margins are widened as Student's t widens a normal interval. A small sample has often missed
+    its tail, so each margin also allows for one more unit like the most extreme one.
     """
-    ends = np.quantile(noise.deviations, [TAIL, 1 - TAIL], axis=0) * _widening(units.effective)
-    ends = np.array([np.minimum(ends[0], 0), np.maximum(ends[1], 0)])
+    margins = np.quantile(noise.deviations, [TAIL, 1 - TAIL], axis=0) * _t_factor(units.effective)
+    margins = np.array([np.minimum(margins[0], 0), np.maximum(margins[1], 0)])
     if units.clusters is not None or units.blocks == len(units.block_of):
-        ends += [noise.influence.min(0), noise.influence.max(0)]
-    return estimate + ends
+        margins += [noise.influence.min(0), noise.influence.max(0)]
+    return margins
 
 
 def mean_interval(
-    losses: np.ndarray, weights: np.ndarray, units: Units, tail: float = TAIL
+    losses: np.ndarray,
+    weights: np.ndarray,
+    units: Units,
+    extremes: tuple[float, float],
+    tail: float = TAIL,
 ) -> tuple[float, float, float]:
-    """A weighted mean, and the ends of its interval."""
+    """The weighted mean of some of a sample's rows, and the two ends of its interval.
+
+    `extremes` are the least and the largest loss of the whole sample. If these rows all have one
+    loss, the interval allows for a few rows at the extremes that they happen not to include.
+    """
     shares = weights / weights.sum()
     mean = float(shares @ losses)
+    if not np.ptp(losses):
+        rate = unseen_rate(units.effective, tail)
+        return mean, mean + rate * (extremes[0] - mean), mean + rate * (extremes[1] - mean)
     if (outcomes := two_outcomes(losses)) is not None:
         low, high = rate_interval(losses == outcomes[1], shares, units, tail)
-        return mean, *(outcomes[0] + np.ptp(outcomes) * end for end in (low, high))  # type: ignore[return-value]
+        return mean, outcomes[0] + np.ptp(outcomes) * low, outcomes[0] + np.ptp(outcomes) * high
     influence = units.totals(shares * (losses - mean))
-    reach = (
-        -scipy.special.ndtri(tail) * _widening(units.effective, tail) * np.hypot.reduce(influence)
-    )
-    return mean, mean - reach + influence.min(), mean + reach + influence.max()
+    quantile = -scipy.special.ndtri(tail) * _t_factor(units.effective, tail)
+    margin = quantile * np.hypot.reduce(influence)
+    return mean, mean - margin + influence.min(), mean + margin + influence.max()
 
 
 def two_outcomes(losses: np.ndarray) -> tuple[float, float] | None:
-    """The two values of a loss that has only two. One that is always 0, or 1, counts as 0-1."""
+    """The two values of a loss that has only two. A loss that is always 0, or 1, counts as 0-1."""
     low, high = losses.min(), losses.max()
     if low == high:
         return (0.0, 1.0) if low in (0, 1) else None
@@ -65,24 +91,41 @@ def two_outcomes(losses: np.ndarray) -> tuple[float, float] | None:
 
 
 def rate_interval(
-    errors: np.ndarray, shares: np.ndarray, units: Units, tail: float = TAIL
+    events: np.ndarray, shares: np.ndarray, units: Units, tail: float = TAIL
 ) -> tuple[float, float]:
-    """Clopper and Pearson's interval, on as many independent rows as would vary as much."""
-    rate, rest = shares[errors].sum(), shares[~errors].sum()
-    rows = 1 / (shares @ shares)
-    if not rate or not rest:  # Nothing shows that a cluster's rows do not all fail together.
-        rows = units.effective
-    elif units.clusters is not None or np.ptp(shares):
-        influence = units.totals(shares * (errors - rate))
-        variance = influence @ influence * _widening(units.effective, tail) ** 2
-        rows = rate * rest / max(variance, rate * rest / rows)
-    low = scipy.special.betaincinv(rows * rate, rows * rest + 1, tail) if rate else 0.0
-    high = scipy.special.betaincinv(rows * rate + 1, rows * rest, 1 - tail) if rest else 1.0
+    """The Clopper-Pearson interval for the share of rows in which `events` is true."""
+    rate, rest = shares[events].sum(), shares[~events].sum()
+    trials = effective_trials(events, shares, units, tail)
+    low = scipy.special.betaincinv(trials * rate, trials * rest + 1, tail) if rate else 0.0
+    high = scipy.special.betaincinv(trials * rate + 1, trials * rest, 1 - tail) if rest else 1.0
     return float(low), float(high)
 
 
-def _widening(units: float, tail: float = TAIL) -> float:
-    """Student's quantile over the normal one, with Bessel's correction."""
+def effective_trials(
+    events: np.ndarray, shares: np.ndarray, units: Units, tail: float = TAIL
+) -> float:
+    """The number of independent trials whose rate would vary as much as that of `events`.
+
+    This is Korn and Graubard's adjustment for weights and clusters.
+    """
+    rate, rest = shares[events].sum(), shares[~events].sum()
+    if not rate or not rest:  # The data cannot rule out that a cluster's rows all fail together.
+        return units.effective
+    rows = 1 / (shares @ shares)
+    if units.clusters is None and not np.ptp(shares):
+        return rows
+    influence = units.totals(shares * (events - rate))
+    variance = influence @ influence * _t_factor(units.effective, tail) ** 2
+    return rate * rest / max(variance, rate * rest / rows)
+
+
+def unseen_rate(trials: float, tail: float = TAIL) -> float:
+    """The upper Clopper-Pearson limit for the rate of an event that no trial showed."""
+    return -np.expm1(np.log(tail) / trials)
+
+
+def _t_factor(units: float, tail: float = TAIL) -> float:
+    """Student's quantile over the normal one, times Bessel's correction."""
     freedom = max(units - 1, 1)
     return (
         np.sqrt(1 + 1 / freedom) * scipy.special.stdtrit(freedom, tail) / scipy.special.ndtri(tail)

@@ -43,7 +43,8 @@ class Sample:
         else:
             self.values, self.atom_of = np.unique(standard, return_inverse=True)
         self.masses = np.bincount(self.atom_of, weights) / weights.sum()
-        mean = np.clip((self.masses * self.values).sum(), self.values.min(), self.values.max())
+        self.extremes = float(self.values.min()), float(self.values.max())
+        mean = np.clip((self.masses * self.values).sum(), *self.extremes)
         self.mean = float(self.as_loss(mean))
         self._compressed = isinstance(ball, KL) and len(self.values) > programs.SMALL
 
@@ -52,7 +53,7 @@ class Sample:
         return self.offset + self.scale * values
 
     @property
-    def excess(self) -> np.ndarray:
+    def row_values(self) -> np.ndarray:
         """Each row's loss over the offset."""
         return self.values[self.atom_of]
 
@@ -72,7 +73,7 @@ class Sample:
         risk, beta, status = map(np.array, columns)
         return RiskCurve(gammas, self.as_loss(risk), self.scale * beta, status)  # type: ignore[arg-type]
 
-    def by_row(self, worst: Worst) -> np.ndarray:
+    def row_weights(self, worst: Worst) -> np.ndarray:
         """Each row's share of a worst case."""
         return self.shares / self.masses[self.atom_of] * worst.masses[self.atom_of]
 

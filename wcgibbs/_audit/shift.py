@@ -1,99 +1,145 @@
-"""The worst case when only some columns shift, and the loss given them stays as it is.
+"""The worst case when only some columns shift, and the loss given those columns stays as it is.
 
-For each fold, the mean loss given the columns is fitted on the other folds. The ball is solved on
-the fold's predictions, and its weights are applied to the fold's real losses. So noise in the fit
-can only find a poorer shift, and cannot inflate the risk.
+It is estimated by cross-fitting. For each fold, a regression of the loss on the columns is fitted
+to the other folds. The worst case of the fold's predictions gives a weight for each of its rows,
+and the estimate is the mean of the real losses under those weights. Noise in the regression can
+therefore find a poorer shift, but cannot inflate the risk of the shift that it found.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from wcgibbs._audit.curves import IntervalCurve
+from wcgibbs._audit.curves import AuditCurve, IntervalCurve
 from wcgibbs._audit.features import MISSING, Feature
 from wcgibbs._audit.intervals import mean_interval
 from wcgibbs._audit.sample import Sample
-from wcgibbs._audit.units import Units
+from wcgibbs._audit.units import FEW_UNITS, Units
 from wcgibbs._inputs.extras import import_extra
 
 FOLDS = 5
 LEAST_ROWS, LEAST_UNITS = 100, 2 * FOLDS
-_FIT_ROWS = 300_000
-_CHUNK = 2**16
+_MOST_FITTED_ROWS = 300_000
+_VALIDATION_SHARE = 0.15
+_PREDICTION_CHUNK = 2**16
+_FALLBACK_RADII = 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.0
 
 
 def feature_curve(
     features: list[Feature],
     sample: Sample,
-    gammas: np.ndarray,
+    any_row: AuditCurve,
     units: Units,
     generator: np.random.Generator,
     tick: Callable[[], object],
 ) -> tuple[IntervalCurve, np.ndarray]:
-    """The curve, and how many effective units carry the mass at each radius."""
-    excess, fold_of = sample.excess, units.folds(FOLDS, generator)
-    folds = []
+    """The curve at the radii of `any_row`, and a flag for each radius that had too few rows.
+
+    `any_row` is the curve for a shift of any rows, which no shift in the columns can exceed.
+    """
+    gammas, losses = np.asarray(any_row.gamma), sample.row_values
+    fold_of, folds = units.folds(FOLDS, generator), []
     for fold in range(FOLDS):
-        held = np.flatnonzero(fold_of == fold)
-        others = np.flatnonzero(fold_of != fold)
-        others = generator.choice(others, min(len(others), _FIT_ROWS), replace=False)
-        predict = _fit(features, others, excess[others], sample.shares[others], generator)
-        folds.append((held, Sample(predict(held), sample.shares[held], sample.ball)))
+        held_out = np.flatnonzero(fold_of == fold)
+        predict = _fit(features, np.flatnonzero(fold_of != fold), sample, units, generator)
+        folds.append((held_out, Sample(predict(held_out), sample.shares[held_out], sample.ball)))
         tick()
 
-    # A mixture of the folds' worst cases lies in the ball too, since the ball is convex.
-    found, effective, weights = [], [], np.empty(len(excess))
-    for gamma in gammas:
-        for held, predicted in folds:
-            worst = predicted.by_row(predicted.worst_case(gamma))
-            weights[held] = worst * sample.shares[held].sum()
+    @functools.cache
+    def measure(gamma: float) -> tuple[float, float, float] | None:
+        """The risk of the shift found at `gamma`, and its interval; None if too few carry it."""
+        # The ball is convex, so it holds this mixture of the folds' worst cases.
+        weights = np.empty(len(losses))
+        for rows, predicted in folds:
+            worst = predicted.row_weights(predicted.worst_case(gamma))
+            weights[rows] = worst * sample.shares[rows].sum()
         shifted = units.subset(slice(None), weights)
-        found.append(mean_interval(excess, weights, shifted))
-        effective.append(shifted.effective)
+        if shifted.effective < min(FEW_UNITS, units.effective / 2):
+            return None
+        return mean_interval(losses, weights, shifted, sample.extremes)
+
+    radii, found = np.union1d(0.0, gammas), []
+    for gamma in radii:
+        candidates = gamma, *(smaller for smaller in _FALLBACK_RADII if smaller < gamma)
+        found.append(next(filter(None, map(measure, candidates))))
         tick()
-    risk, low, high = sample.as_loss(np.clip(np.array(found).T, excess.min(), excess.max()))
-    return IntervalCurve(gammas, risk, low, high), np.array(effective)
+    # A ball holds every smaller one, so a shift that was found at one radius counts at all above.
+    rising = np.maximum.accumulate(found)[np.searchsorted(radii, gammas)]
+    risk, low, high = sample.as_loss(np.clip(rising.T, *sample.extremes))
+    too_few = np.array([measure(gamma) is None for gamma in gammas])
+    high = np.where(too_few, np.maximum(high, any_row.high), high)
+    if not np.ptp(losses):  # Nothing shows which columns the errors that were not seen depend on.
+        low, high = np.asarray(any_row.low), np.asarray(any_row.high)
+    return IntervalCurve(gammas, np.maximum(risk, sample.mean), low, high), too_few
 
 
 def _fit(
     features: list[Feature],
     rows: np.ndarray,
-    losses: np.ndarray,
-    weights: np.ndarray,
+    sample: Sample,
+    units: Units,
     generator: np.random.Generator,
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from rows to their predicted losses, in a unit of its own."""
+    """Regresses the loss on the features in `rows`. Returns a function from rows to predictions.
+
+    The predictions are standardised, which does not change their worst case.
+    """
     ensemble = import_extra("sklearn.ensemble", "shift")
-    features = [own for own in features if np.ptp(own.codes[rows])]
+    rows = generator.choice(rows, min(len(rows), _MOST_FITTED_ROWS), replace=False)
+    # Early stopping is judged on whole clusters. Otherwise it would reward trees that memorise
+    # each cluster's own loss, which is of no use for new clusters.
+    blocks = generator.permutation(np.unique(units.block_of[rows]))
+    validates = np.isin(units.block_of[rows], blocks[: round(_VALIDATION_SHARE * len(blocks))])
+    leaf_rows = int(np.clip(len(rows) // 200, 10, 100))
+    features = [own for own in features if _can_split(own.codes[rows[~validates]], leaf_rows)]
+    losses, weights = sample.values[sample.atom_of[rows]], sample.shares[rows]
     if not features or not np.ptp(losses):
-        return lambda rows: np.zeros(len(rows))
+        return _no_pattern
     targets = (losses - losses.mean()) / np.ptp(losses)
-    # Small, shrunken trees: a loss is mostly noise, and the ball seeks out any that is fitted.
+    targets /= targets.std()
+
+    def part(chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        relative = weights[chosen] / weights.mean() if np.ptp(weights) else None
+        return _design_matrix(features, rows[chosen]), targets[chosen], relative
+
+    # The trees are small and shrunken, because a loss is mostly noise, and the worst case seeks
+    # out any noise that is fitted.
     model = ensemble.HistGradientBoostingRegressor(
         max_iter=200,
         learning_rate=0.15,
         max_leaf_nodes=6,
         l2_regularization=min(len(rows) / 80, 200),
-        min_samples_leaf=int(np.clip(len(rows) // 200, 10, 100)),
+        min_samples_leaf=leaf_rows,
         categorical_features=[not own.ordered for own in features],
         early_stopping=True,
-        validation_fraction=0.15,
         tol=1e-5,
         random_state=int(generator.integers(2**31)),
     )
-    weights = weights / weights.mean() if np.ptp(weights) else None  # type: ignore[assignment]
-    model.fit(_table(features, rows), targets / targets.std(), weights)
-    # A fit that never beat the mean on rows that it did not see has found no shift.
-    if not model.validation_score_.argmax():
-        return lambda rows: np.zeros(len(rows))
+    validation = zip(("X_val", "y_val", "sample_weight_val"), part(validates), strict=True)
+    model.fit(*part(~validates), **dict(validation))
+    if not model.validation_score_.argmax():  # No tree beat the mean on the validation rows.
+        return _no_pattern
 
     def predict(rows: np.ndarray) -> np.ndarray:
-        chunks = np.split(rows, range(_CHUNK, len(rows), _CHUNK))
-        return np.concatenate([model.predict(_table(features, chunk)) for chunk in chunks])
+        chunks = np.split(rows, range(_PREDICTION_CHUNK, len(rows), _PREDICTION_CHUNK))
+        return np.concatenate([model.predict(_design_matrix(features, own)) for own in chunks])
 
     return predict
 
 
-def _table(features: list[Feature], rows: np.ndarray) -> np.ndarray:
+def _no_pattern(rows: np.ndarray) -> np.ndarray:
+    return np.zeros(len(rows))
+
+
+def _can_split(codes: np.ndarray, leaf_rows: int) -> bool:
+    """Whether enough rows differ from the commonest value to fill a leaf.
+
+    Other columns are of no use to a tree, and scikit-learn fails on one that is all missing.
+    """
+    return len(codes) - np.bincount(codes).max() >= leaf_rows
+
+
+def _design_matrix(features: list[Feature], rows: np.ndarray) -> np.ndarray:
     codes = np.stack([own.codes[rows] for own in features], 1)
     return np.where(codes == MISSING, np.nan, codes)

@@ -12,7 +12,7 @@ import numpy as np
 
 from wcgibbs._audit.features import MISSING, Feature
 from wcgibbs._audit.findings import Slice
-from wcgibbs._audit.intervals import mean_interval
+from wcgibbs._audit.intervals import TAIL, mean_interval
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.units import Units
 from wcgibbs._inputs.labels import show
@@ -22,7 +22,9 @@ _LEAST_ROWS, _LEAST_SHARE = 50, 0.005
 _SEARCH_ROWS = 300_000
 _LEAST_GAIN = 9.0  # In squared z-score: what a condition, or one more label in it, must add.
 _LEAST_RISE = 1.1  # A condition must also multiply the score by this, to be worth reading.
-_TAIL = 0.002  # The chance that held-out rows confirm a slice of pure noise.
+_FALSE_ALARM = 0.005  # The probability that a slice of pure noise is confirmed.
+_OVERWHELMING = 3.0  # In margins of error at that probability: about eight standard errors.
+_LEAST_BLOCKS = 5  # A slice is neither confirmed nor measured on fewer rows or clusters.
 _CODES = np.arange(MISSING + 1)
 
 
@@ -40,41 +42,52 @@ def find_slices(
     generator: np.random.Generator,
 ) -> list[Slice]:
     """The slices that held-out rows confirm, the clearest first."""
-    losses, shares = sample.excess, sample.shares
-    # Whole blocks are searched, so that a cluster is on one side only.
-    searched = units.folds(int(np.clip(len(losses) // _SEARCH_ROWS, 2, 100)), generator) == 0
+    losses, shares = sample.row_values, sample.shares
+    # Rows that chose or confirmed a slice overstate its loss, so a third part measures it.
+    fold_of = units.folds(int(np.clip(len(losses) // _SEARCH_ROWS, 3, 100)), generator)
+    searching, confirming = fold_of == 0, fold_of % 2 == 1
+    measuring = ~searching & ~confirming
     least = max(_LEAST_ROWS, _LEAST_SHARE * len(losses))
-    least_searched = least * searched.mean()
+    least_searched = least * searching.mean()
     unclaimed, slices = np.ones(len(losses), bool), []
 
-    def measure(mask: np.ndarray, *tail: float) -> tuple[float, float, float]:
-        return mean_interval(losses[mask], shares[mask], units.subset(mask, shares[mask]), *tail)
+    def interval(rows: np.ndarray, tail: float = TAIL) -> tuple[float, float, float]:
+        own = units.subset(rows, shares[rows])
+        return mean_interval(losses[rows], shares[rows], own, sample.extremes, tail)
+
+    def evidence(mask: np.ndarray, rows: np.ndarray) -> float:
+        """How far the slice's mean exceeds the rest's among `rows`, in margins of error."""
+        if np.count_nonzero(units.totals(rows & mask)) < _LEAST_BLOCKS or mask[rows].all():
+            return 0.0
+        (mean, low, _), (rest, _, high) = (interval(rows & x, _FALSE_ALARM) for x in (mask, ~mask))
+        return (mean - rest) / np.hypot(mean - low, high - rest) if mean > rest else 0.0
 
     for _ in range(_MOST_SLICES):
-        rows = np.flatnonzero(searched & unclaimed)
+        rows = np.flatnonzero(searching & unclaimed)
         if len(rows) < 2 * least_searched or not np.ptp(losses[rows]):
             break
         columns = [own._replace(codes=own.codes[rows]) for own in features]
         conditions = _Search(columns, losses[rows], shares[rows], least_searched).run()
         if not conditions:
             break
-        mask = _meeting(conditions, features)
-        inside, outside = (~searched & unclaimed & side for side in (mask, ~mask))
-        unclaimed &= ~mask
-        if mask.sum() < least or not outside.any() or len(np.unique(units.block_of[inside])) < 5:
+        mask, unclaimed_before = _meeting(conditions, features), unclaimed
+        unclaimed = unclaimed & ~mask
+        if (
+            mask.sum() < least
+            or np.count_nonzero(units.totals(mask & measuring)) < _LEAST_BLOCKS
+            or evidence(mask, confirming & unclaimed_before) <= 1
+            or sample.as_loss(interval(mask & confirming)[0]) <= sample.mean
+        ):
             continue
-        (mean, low, _), (rest, _, high) = measure(inside, _TAIL), measure(outside, _TAIL)
-        if mean - rest <= np.hypot(mean - low, high - rest):
-            continue
-        figures = [float(sample.as_loss(x)) for x in measure(mask & ~searched)]
-        if figures[0] > sample.mean:
-            everywhere = np.zeros(len(live), bool)
-            everywhere[live] = mask
-            conditions.sort(key=lambda own: own.column)
-            text = " and ".join(own.text for own in conditions)
-            slices.append(
-                Slice(text, everywhere, int(mask.sum()), float(shares[mask].sum()), *figures)
-            )
+        # A slice that was this clear in the search is confirmed whatever the noise, so the
+        # confirming rows are not biased and can help to measure it.
+        certain = evidence(mask, searching & unclaimed_before) > _OVERWHELMING
+        found = interval(mask & (~searching if certain else measuring))
+        figures = sample.as_loss(np.clip(found, *sample.extremes)).tolist()
+        everywhere = np.zeros(len(live), bool)
+        everywhere[live] = mask
+        text = " and ".join(own.text for own in sorted(conditions, key=lambda own: own.column))
+        slices.append(Slice(text, everywhere, int(mask.sum()), float(shares[mask].sum()), *figures))
     return slices
 
 

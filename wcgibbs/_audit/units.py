@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+FEW_UNITS = 30  # With fewer, benchmarks/coverage.py finds intervals that cover under 90%.
 _MOST_BLOCKS = 2048
 
 
