@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from wcgibbs._cli.inputs import Inputs, audit_inputs, gap_inputs
+from wcgibbs._cli.inputs import FileInputs, audit_inputs, gap_inputs
 from wcgibbs._cli.messages import quote, say
 
 _LIMIT_PASSED = 1
@@ -34,7 +34,7 @@ def run(options: Namespace) -> tuple[str, int]:
     return result.to_json() if options.json == "-" else str(result), _gate(audits, options)
 
 
-def _audit(inputs: Inputs, options: Namespace) -> tuple[Any, dict[str, Any]]:
+def _audit(inputs: FileInputs, options: Namespace) -> tuple[Any, dict[str, Any]]:
     """The result, and the audit of each model that has one."""
     from wcgibbs import balls
     from wcgibbs._audit.audit import audit
@@ -61,7 +61,7 @@ def _audit(inputs: Inputs, options: Namespace) -> tuple[Any, dict[str, Any]]:
     return AuditedModels(comparison, audits) if audits else comparison, audits
 
 
-def _gap(train: Inputs, test: Inputs, options: Namespace) -> Any:
+def _gap(train: FileInputs, test: FileInputs, options: Namespace) -> Any:
     from wcgibbs._generalization.attribution import attribute_gap
 
     (test_losses,), (train_losses,) = test.losses.values(), train.losses.values()

@@ -26,7 +26,7 @@ _HEADER_WITHIN = 100
 _LONGEST_CELL = 2**30
 _SEPARATORS = ";,\t|"  # With one column they tie, and a comma is then a decimal mark.
 
-Rows = Iterator[tuple[int, list[str]]]  # Each with its number in the file.
+NumberedRows = Iterator[tuple[int, list[str]]]  # Each with its number in the file.
 
 
 @dataclasses.dataclass
@@ -73,7 +73,7 @@ def read_cells(path: Path, names: Sequence[str], options: Namespace) -> Cells:
 def _delimited(file: Any, names: Sequence[str], options: Namespace, tick: Callable) -> Cells:
     csv.field_size_limit(_LONGEST_CELL)
 
-    def rows(separator: str, strict: bool) -> Rows:
+    def rows(separator: str, strict: bool) -> NumberedRows:
         text.seek(0)
         reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=strict)
         start = 1
@@ -95,7 +95,7 @@ def _delimited(file: Any, names: Sequence[str], options: Namespace, tick: Callab
 def _workbook(file: Any, names: Sequence[str], options: Namespace, tick: Callable) -> Cells:
     from python_calamine import CalamineError, CalamineWorkbook
 
-    def rows(sheet: str) -> Rows:
+    def rows(sheet: str) -> NumberedRows:
         grid = book.get_sheet_by_name(sheet)
         for number, cells in enumerate(grid.iter_rows() if grid.height else (), 1):
             yield number, list(map(_as_text, cells))
@@ -182,7 +182,7 @@ def _decoded(file: Any, options: Namespace) -> io.TextIOWrapper:
     return io.TextIOWrapper(file, options.encoding or json.detect_encoding(file.peek()), newline="")
 
 
-def _header(rows: Rows, names: Sequence[str]) -> tuple[tuple[int, int], int]:
+def _header(rows: NumberedRows, names: Sequence[str]) -> tuple[tuple[int, int], int]:
     """How well the best row fits as the header, and its number.
 
     It holds the most of the names, and then the most cells, which a title does not.
@@ -195,7 +195,7 @@ def _header(rows: Rows, names: Sequence[str]) -> tuple[tuple[int, int], int]:
     return max(((fit, n) for n, fit in fits.items()), key=lambda x: x[0], default=((0, 0), 1))
 
 
-def _below(start: int, rows: Rows, names: Sequence[str], tick: Callable) -> Cells:
+def _below(start: int, rows: NumberedRows, names: Sequence[str], tick: Callable) -> Cells:
     """The table whose header is row `start`."""
     header = next((cells for number, cells in rows if number == start), [])
     if not "".join(header).strip():
@@ -204,7 +204,7 @@ def _below(start: int, rows: Rows, names: Sequence[str], tick: Callable) -> Cell
     named = max(i for i, title in enumerate(header, 1) if title.strip())
     empty = 0
 
-    def filled() -> Rows:
+    def filled() -> NumberedRows:
         nonlocal empty
         for number, cells in rows:
             if not "".join(cells).strip():

@@ -8,11 +8,11 @@ import numpy as np
 
 from wcgibbs._cli.losses import read_losses
 from wcgibbs._cli.messages import count, quote, say
-from wcgibbs._cli.table import Table
+from wcgibbs._cli.results import ResultsFile
 from wcgibbs._report.progress import progress_bar
 
 
-class Inputs(NamedTuple):
+class FileInputs(NamedTuple):
     """`losses` is by model, and `columns` holds the other keyword arguments."""
 
     losses: dict[str, np.ndarray]
@@ -20,12 +20,12 @@ class Inputs(NamedTuple):
     warnings: list[str]
 
 
-def audit_inputs(options: Namespace) -> Inputs:
-    readers: list[tuple[str, str, Callable[[Table, str], np.ndarray]]] = [
-        *(("shift_in", name, Table.feature) for name in options.shift_in),
+def audit_inputs(options: Namespace) -> FileInputs:
+    readers: list[tuple[str, str, Callable[[ResultsFile, str], np.ndarray]]] = [
+        *(("shift_in", name, ResultsFile.feature) for name in options.shift_in),
         *(("by", name, _groups) for name in options.by),
         ("weights", options.weights, _weights),
-        ("cluster", options.cluster, Table.identifiers),
+        ("cluster", options.cluster, ResultsFile.identifiers),
     ]
     readers = [reader for reader in readers if reader[1] is not None]
     names = [name for _, name, _ in readers]
@@ -40,10 +40,10 @@ def audit_inputs(options: Namespace) -> Inputs:
             bar.update()
     table.keep_only([])
     _say_notes(table)
-    return Inputs(losses, columns, table.warnings)
+    return FileInputs(losses, columns, table.warnings)
 
 
-def gap_inputs(options: Namespace) -> list[Inputs]:
+def gap_inputs(options: Namespace) -> list[FileInputs]:
     """Those of the training file, and of the test file."""
     spellings: dict[str, dict[str, str]] = {name: {} for name in options.by}
     sides = []
@@ -51,18 +51,18 @@ def gap_inputs(options: Namespace) -> list[Inputs]:
         table, losses = read_losses(path, options.by, options)
         if len(losses) > 1:
             raise ValueError(f"gap takes the losses of one model; got {len(losses)}")
-        cells = {name: table.labels(name, spellings[name]).spread() for name in options.by}
+        cells = {name: table.labels(name, spellings[name]).by_row() for name in options.by}
         table.keep_only([])
         _say_notes(table)
-        sides.append(Inputs(losses, cells, [f"{path}: {own}" for own in table.warnings]))
+        sides.append(FileInputs(losses, cells, [f"{path}: {own}" for own in table.warnings]))
     return sides
 
 
-def _groups(table: Table, name: str) -> np.ndarray:
-    return table.labels(name).spread()
+def _groups(table: ResultsFile, name: str) -> np.ndarray:
+    return table.labels(name).by_row()
 
 
-def _weights(table: Table, name: str) -> np.ndarray:
+def _weights(table: ResultsFile, name: str) -> np.ndarray:
     weights = table.numbers(name)
     table.require(weights >= 0, name, "must hold no negative weight")
     if not weights.any():
@@ -72,7 +72,7 @@ def _weights(table: Table, name: str) -> np.ndarray:
     return weights
 
 
-def _say_notes(table: Table) -> None:
+def _say_notes(table: ResultsFile) -> None:
     """How the file was laid out is no part of the result, so it stays out of the report."""
     for note in table.notes:
         say(f"note: {table.path}: {note}")

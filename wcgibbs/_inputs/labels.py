@@ -32,9 +32,9 @@ class Coded(NamedTuple):
     codes: np.ndarray
     labels: list[Any]
 
-    def by_row(self, values: Iterable[object], dtype: type = object) -> np.ndarray:
-        """Expands one value for each label to one value for each row."""
-        return np.fromiter(values, dtype)[self.codes]
+    def by_row(self, values: Iterable[object] | None = None, dtype: type = object) -> np.ndarray:
+        """Expands one value for each label, by default the label itself, to one for each row."""
+        return np.fromiter(self.labels if values is None else values, dtype)[self.codes]
 
 
 def as_labels(values: Any, name: str, size: int) -> Coded:

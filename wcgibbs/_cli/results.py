@@ -7,7 +7,6 @@ from argparse import Namespace
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,7 @@ from wcgibbs._cli import totals
 from wcgibbs._cli.formats import read_cells
 from wcgibbs._cli.messages import SHOWN, quote, some
 from wcgibbs._cli.names import folded
+from wcgibbs._inputs.labels import Coded
 
 _EXPONENT = r"([eE][+-]?\d+)?"
 _PLAIN = rf"^[+-]?(\d+\.?\d*|\.\d+){_EXPONENT}$"
@@ -29,18 +29,7 @@ _MEND = "Mend or remove those rows."
 _CASE = "Pass --case ignore to merge them, or --case keep if they are different."
 
 
-class Labels(NamedTuple):
-    """Row `i` holds `values[codes[i]]`, and None is missing."""
-
-    codes: np.ndarray
-    values: list[Hashable]
-
-    def spread(self, values: Iterable[object] | None = None, dtype: type = object) -> np.ndarray:
-        """One entry a row, from one for each distinct label."""
-        return np.fromiter(self.values if values is None else values, dtype)[self.codes]
-
-
-class Table:
+class ResultsFile:
     """The named columns of a file. `warnings` gathers what was done to them."""
 
     def __init__(self, path: Path, names: Sequence[str], options: Namespace) -> None:
@@ -92,13 +81,13 @@ class Table:
             values = pc.coalesce(values, truth)
         return values.to_numpy()
 
-    def labels(self, name: str, spellings: dict[str, str] | None = None) -> Labels:
+    def labels(self, name: str, spellings: dict[str, str] | None = None) -> Coded:
         """Columns that are compared share `spellings`, which holds each label's usual one."""
         spellings = {} if spellings is None else spellings
         codes, cells = self._encoded(name)
         values = [label_of(cell) for cell in cells.to_pylist()]
         if self.options.case == "keep":
-            return Labels(codes, values)
+            return Coded(codes, values)
         for i in np.argsort(-np.bincount(codes), kind="stable"):  # The commonest is the usual one.
             if isinstance(value := values[i], str):
                 spellings.setdefault(folded(value), value)
@@ -107,13 +96,13 @@ class Table:
         if self.options.case is None and not same.all():
             rule = f"has labels that differ only in case from {quote(usual[same.argmin()])}"
             self.require(same[codes], name, rule, _CASE)
-        return Labels(codes, usual)
+        return Coded(codes, usual)
 
-    def classes(self, name: str, spellings: dict[str, str] | None = None) -> Labels:
+    def classes(self, name: str, spellings: dict[str, str] | None = None) -> Coded:
         """Labels of which none may be missing."""
         labels = self.labels(name, spellings)
-        missing = (x is None or folded(str(x)) in ("na", "n/a", "#n/a") for x in labels.values)
-        self.require(~labels.spread(missing, bool), name, "must hold a class in each row", _MEND)
+        missing = (x is None or folded(str(x)) in ("na", "n/a", "#n/a") for x in labels.labels)
+        self.require(~labels.by_row(missing, bool), name, "must hold a class in each row", _MEND)
         return labels
 
     def identifiers(self, name: str) -> np.ndarray:
@@ -142,7 +131,7 @@ class Table:
                 self.require(good | missing, name, "holds numbers, except in", remedy)
                 return values
         labels = self.labels(name)
-        return labels.spread(None if x is None else str(x) for x in labels.values)
+        return labels.by_row(None if x is None else str(x) for x in labels.labels)
 
     def keep_only(self, names: Iterable[str]) -> None:
         """Frees the other columns' text, which takes three times the memory of their numbers."""
