@@ -16,8 +16,8 @@ from jax import Array, lax
 from wcgibbs._backend.placement import on_cpu_in_float64
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import assemble
+from wcgibbs._worst_case.driver import least_gamma, log_weights_of, solve, solve_for_risk
 from wcgibbs.balls import Ball, Moments, WithinGroups
-from wcgibbs.balls._ball import least_gamma, log_weights_of, solve, solve_for_risk
 
 SMALL = 256
 _MEDIUM = 2**12, 2**15

@@ -2,11 +2,13 @@
 
 import enum
 from collections.abc import Mapping
-from typing import Self
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+Codes = TypeVar("Codes", jax.Array, np.ndarray, int)
 
 
 class Status(enum.IntEnum):
@@ -68,6 +70,11 @@ def first_status(*cases: tuple[jax.Array, Status | jax.Array]) -> jax.Array:
     for condition, value in reversed(cases):
         status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
     return status
+
+
+def is_answer(status: Codes) -> Codes:
+    """Whether a status is one of the three that need no caveat. All code decides that here."""
+    return status <= int(Status.SATURATED)
 
 
 def nan_unless(valid: jax.Array | bool, value: jax.Array) -> jax.Array:

@@ -16,7 +16,6 @@ from wcgibbs._measures.measure import (
     rounding_of,
 )
 from wcgibbs.balls import KL, Ball
-from wcgibbs.balls._ball import fitted, takes_any_mass
 
 _is_even = jax.jit(Atoms.is_even_probability)
 
@@ -27,7 +26,8 @@ def as_ball(ball: Ball | None, shape: tuple[int, ...], padded: bool = False) -> 
         return KL()
     if not isinstance(ball, Ball):
         raise ValueError(f"ball must be one of wcgibbs.balls, such as balls.CVaR(); got {ball!r}")
-    return fitted(ball, shape, padded)
+    ball._check(shape, padded)
+    return ball
 
 
 def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball, Atoms]:
@@ -41,8 +41,8 @@ def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball,
     ball = as_ball(ball, atoms.losses.shape, padded=not (even and concrete))
     if even:
         return ball, Atoms(atoms.losses)
-    if not takes_any_mass(ball):
-        as_probability(reference, f"the reference of {type(ball).__name__}")
+    if not ball._any_mass:
+        as_probability(reference, f"the reference of {ball._name}")
     return ball, atoms
 
 

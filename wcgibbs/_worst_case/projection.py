@@ -18,9 +18,9 @@ from wcgibbs._core.status import Checked, Status, first_status, nan_unless
 from wcgibbs._inputs.arrays import ArrayLike, float_dtype, on_host, require_shape
 from wcgibbs._inputs.features import as_bounds, as_features, centre_on_host
 from wcgibbs._measures.measure import Measure, as_measure, live_points, reweighted, rounding_of
+from wcgibbs._solve.features import Rows, standardize, tilt_by
+from wcgibbs._solve.matching import match
 from wcgibbs._solve.regimes import is_failure
-from wcgibbs.balls._constrained.features import Rows, standardize, tilt_by
-from wcgibbs.balls._constrained.matching import match
 
 
 @pytree_dataclass

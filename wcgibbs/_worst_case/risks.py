@@ -16,9 +16,9 @@ from wcgibbs._inputs.arrays import ArrayLike, as_floats, as_scalar
 from wcgibbs._inputs.groups import as_group_count, as_groups
 from wcgibbs._inputs.radii import as_gamma
 from wcgibbs._worst_case.arguments import as_ball
+from wcgibbs._worst_case.driver import solve_for_risk
 from wcgibbs._worst_case.reduction import Axis, Reduction, broadcast, gather_atoms
 from wcgibbs.balls import KL, Ball
-from wcgibbs.balls._ball import solve_for_risk
 
 
 def worst_case_risk(

@@ -18,8 +18,8 @@ from wcgibbs._inputs.arrays import ArrayLike, as_scalar
 from wcgibbs._inputs.radii import as_gamma, as_gammas
 from wcgibbs._measures.measure import Loss, Measure, reweighted
 from wcgibbs._worst_case.arguments import as_problem, may_be_heavy
+from wcgibbs._worst_case.driver import least_gamma, log_weights_of, solve
 from wcgibbs.balls import KL, Ball
-from wcgibbs.balls._ball import least_gamma, log_weights_of, solve
 
 
 @pytree_dataclass
@@ -115,7 +115,7 @@ def worst_case_of(atoms: Atoms, gamma: Array, ball: Ball | None = None) -> Worst
     ball = KL() if ball is None else ball
     solution = solve(ball, atoms, gamma)
     log_weights = log_normalize(log_weights_of(ball, atoms, gamma, solution))
-    if isinstance(ball, KL):
+    if ball._any_mass:
         kl = solution.spent - (snap(solution.log_mass, atoms.rounding) if atoms.absolute else 0)
     else:
         kl = divergence.kl_density(log_weights, atoms.log_shares()).sum()

@@ -19,8 +19,8 @@ from wcgibbs._inputs.arrays import ArrayLike, as_floats, as_scalar, float_dtype,
 from wcgibbs._inputs.limits import require_within
 from wcgibbs._inputs.radii import as_gamma
 from wcgibbs._solve.tangents import branch
+from wcgibbs._worst_case.driver import log_weights_of, solve, solve_for_risk
 from wcgibbs._worst_case.reduction import Axis, Reduction, broadcast, gather_atoms
-from wcgibbs.balls._ball import log_weights_of, solve, solve_for_risk
 from wcgibbs.balls._transport.sinkhorn import WithinRows, as_kl_problem
 from wcgibbs.balls._transport.wasserstein import Wasserstein
 

@@ -72,6 +72,15 @@ class FDivergence(Smooth):
         """
         raise NotImplementedError(f"{type(self).__name__} must define conjugate(self, scores)")
 
+    @property
+    def _reaches_top(self) -> bool:
+        """That is so if the conjugate has a pole. One that merely overflows is huge just before."""
+        with jax.enable_x64(), jax.transfer_guard("allow"):
+            scores = jnp.geomspace(1e-6, 1e6, 2000)
+            values, _, curvature = self._with_curvature(scores)
+            inside = _is_in_domain(scores, values, curvature) & jnp.isfinite(values)
+            return bool(~inside.all() & (values[inside.argmin() - 1] < 1e100))
+
     def _check(self, shape: tuple[int, ...], padded: bool) -> None:
         with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
             value, slope = self._with_slope(jnp.zeros(1))
@@ -106,10 +115,9 @@ class FDivergence(Smooth):
         def normalise(height: Array, last: Candidate) -> Probe:
             values, density, curvature = self._with_curvature(atoms.only_live(height - drop))
             mass, bend, fall = mean(density), mean(curvature), mean(density * drop)
-            # A formula may go on past its pole, but not as a convex function above its tangent.
-            at_top = self._with_curvature(height)
-            valid = (
-                (at_top[0] >= height / 2 - info.eps) & (at_top[2] >= 0) & jnp.isfinite(mass + bend)
+            value_at_top, _, curvature_at_top = self._with_curvature(height)
+            valid = _is_in_domain(height, value_at_top, curvature_at_top) & jnp.isfinite(
+                mass + bend
             )
             cut_short = mean(jnp.where(drop == deepest, density * drop, 0))
             lean = mean(curvature * drop) / bend
@@ -155,3 +163,8 @@ class FDivergence(Smooth):
 
     def _log_density(self, atoms: Atoms, frame: _Frame, shifts: Array) -> Array:
         return safe_log(self._with_slope(self._scores(atoms, frame, shifts)[0])[1])
+
+
+def _is_in_domain(scores: Array, values: Array, curvature: Array) -> Array:
+    """A formula may go on past its pole, but not as a convex function above its tangent at 0."""
+    return (values >= scores / 2 - jnp.finfo(scores.dtype).eps) & (curvature >= 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -167,6 +167,9 @@ class WithinGroups(Partitioned):
 
     groups: Array
     num_groups: int = static()
+
+    _per_row: ClassVar[tuple[str, ...]] = ("groups",)
+    _is_tilt: ClassVar[bool] = True
 
     def __init__(self, groups: Annotated[ArrayLike, "n"], num_groups: int) -> None:
         num_groups = as_group_count(num_groups)

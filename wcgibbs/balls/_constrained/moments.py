@@ -20,11 +20,11 @@ from wcgibbs._core.status import Status
 from wcgibbs._core.stream import Stream, stream_of
 from wcgibbs._inputs.arrays import ArrayLike, require_shape
 from wcgibbs._inputs.features import as_bounds, as_features, centre_on_host
+from wcgibbs._solve.features import Bounds, Rows, standardize, sums_of, tilt_by
+from wcgibbs._solve.matching import match, minimize
 from wcgibbs._solve.regimes import Span
 from wcgibbs._solve.summary import Summary
 from wcgibbs._solve.tangents import solve_ridged
-from wcgibbs.balls._constrained.features import Bounds, Rows, standardize, sums_of, tilt_by
-from wcgibbs.balls._constrained.matching import match, minimize
 from wcgibbs.balls._smooth import Candidate, Smooth, gaussian_guess
 
 
@@ -63,6 +63,8 @@ class Moments(Smooth):
     features: Array
     targets: Array
 
+    _per_row: ClassVar[tuple[str, ...]] = ("features",)
+    _is_tilt: ClassVar[bool] = True
     _longest_step: ClassVar[float] = math.log(8)
 
     def __init__(

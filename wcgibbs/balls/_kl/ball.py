@@ -37,6 +37,7 @@ class KL(Ball):
     """
 
     _any_mass: ClassVar[bool] = True
+    _is_tilt: ClassVar[bool] = True
 
     def _limit(self, surprise: Array) -> Array:
         return surprise

@@ -38,6 +38,10 @@ class Power(Smooth):
     def _m(self) -> float:
         return 1 / (self._k - 1)
 
+    @property
+    def _reaches_top(self) -> bool:
+        return self._k < 1
+
     def _limit(self, surprise: Array) -> Array:
         k = self._k
         if k <= 0:  # No atom may lose all its mass.

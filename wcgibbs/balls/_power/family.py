@@ -43,6 +43,10 @@ class CressieRead(Power):
     def _k(self) -> float:
         return self.power
 
+    @property
+    def _name(self) -> str:
+        return f"{super()._name}({self.power:g})"
+
 
 class ChiSquare(Power):
     r"""The ball of Pearson's chi-square divergence.

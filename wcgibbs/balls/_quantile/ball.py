@@ -164,6 +164,10 @@ class TotalVariation(_Quantile):
         1.9333
     """
 
+    @property
+    def _reaches_top(self) -> bool:
+        return True
+
     def _limit(self, surprise: Array) -> Array:
         return -jnp.expm1(-surprise)
 

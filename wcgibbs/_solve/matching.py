@@ -15,8 +15,8 @@ from wcgibbs._backend.derivative import push_forward, with_derivative
 from wcgibbs._core.pytree import select
 from wcgibbs._core.status import Status, first_status
 from wcgibbs._core.stream import Stream
+from wcgibbs._solve.features import Bounds, Rows, Tilted, moments_of
 from wcgibbs._solve.tangents import solve_ridged
-from wcgibbs.balls._constrained.features import Bounds, Rows, Tilted, moments_of
 
 _MAX_STEPS = 200  # A target on the edge of the features' hull gains only a factor of e a step.
 _DAMPING_FACTOR = 4.0
