@@ -48,3 +48,39 @@ def test_an_extreme_cell_costs_the_others_no_digits():
 def test_too_many_shuffles_are_refused():
     with pytest.raises(ValueError, match=r"past the limit.*lower num_permutations"):
         wg.attribute_gap([1, 2], [1, 2], [0, 1], [0, 1], num_permutations=10**9)
+
+
+def test_subnormal_losses_keep_their_decomposition():
+    split = wg.attribute_gap(
+        np.array([1, 3, 3, 3]) * 1e-309, np.array([1, 1, 1, 3]) * 1e-309, list("abbb"), list("aaab")
+    )
+    close(np.array([split.mix, split.decomposition.check().total]) / 1e-309, [1, 1], 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("shares", "effect", "lift", "least", "most"),
+    [
+        pytest.param([0.25] * 4, 1, 0, 0, 7, id="the mix is unchanged"),
+        pytest.param([0.25] * 4, 1, 2, 0, 7, id="only the loss within cells changed"),
+        pytest.param([0.1, 0.2, 0.3, 0.4], 0, 1, 0, 7, id="the cells are noise"),
+        pytest.param([0.18, 0.23, 0.27, 0.32], 1, 0, 45, 60, id="a weak change of mix"),
+    ],
+)
+def test_how_often_the_mix_is_called_real(shares, effect, lift, least, most):
+    """At a true rate of 5%, more than 7 of 60 has a probability of 1%."""
+    rng, significant, outside = np.random.default_rng(0), 0, 0
+    for _ in range(60):
+        test, train = rng.choice(4, 500, p=shares), rng.integers(0, 4, 500)
+        test_losses, train_losses = (effect * c + rng.exponential(1, 500) for c in (test, train))
+        split = wg.attribute_gap(test_losses + lift, train_losses, test, train, num_permutations=99)
+        significant += split.p_value <= 0.05
+        outside += not split.chance_range[0] <= split.mix <= split.chance_range[1]
+    assert least <= significant <= most and least <= outside <= most
+
+
+def test_a_column_of_measurements_is_pointed_out():
+    days = np.datetime64("2024-01-01") + np.arange(30)
+    cells = {"age": np.arange(30) / 7, "day": days, "id": [f"u{i}" for i in range(30)]}
+    age, day = wg.attribute_gap(np.ones(30), np.ones(30), cells, cells).warnings
+    assert "'age' has 30 distinct numbers or dates" in age and "'day'" in day and "ranges" in day
+    assert any("'age' has 30 distinct" in x for x in wg.audit(np.ones(30), by=cells).warnings)

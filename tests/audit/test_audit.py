@@ -8,6 +8,7 @@ import pytest
 
 import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case
+from wcgibbs._audit import programs
 
 SIZE = 5000
 RNG = np.random.default_rng(0)
@@ -149,6 +150,33 @@ def test_one_extreme_loss_costs_the_others_no_digits():
     report = wg.audit(losses, gammas=GAMMAS, limit=3)
     close(report.curve.risk, [numpy_worst_case(losses, gamma)[0] for gamma in GAMMAS], 1e-7)
     close(numpy_worst_case(losses, report.breaking_gamma)[0], 3, 1e-7)
+
+
+def test_subnormal_losses_are_not_flushed_to_zero():
+    losses = np.array([0, 1e-309, 3e-309])
+    risk = numpy_worst_case([0, 1, 3], 0.2)[0]
+    report = wg.audit(losses, gammas=[0.2], limit=risk * 1e-309, by={"g": [0, 1, 2]})
+    close(np.append(report.curve.risk, report.group_curve.risk) / 1e-309, [risk, risk], 1e-9)
+    close(report.breaking_gamma, 0.2, 1e-9)
+    comparison = wg.compare_models({"a": 2 * losses, "b": losses}, gammas=[0.2])
+    close(comparison.difference("a", "b").risk / 1e-309, [risk], 1e-9)
+
+
+def test_an_audit_runs_on_the_first_cpu_whatever_the_default_device(monkeypatch):
+    devices, compiled = set(), programs._compiled
+
+    def spy(*which):
+        def call(*arguments):
+            found = compiled(*which)(*arguments)
+            devices.update(jax.tree.leaves(found)[0].devices())
+            return found
+
+        return call
+
+    monkeypatch.setattr(programs, "_compiled", spy)
+    with jax.default_device(jax.devices()[1]):
+        wg.audit([0, 1, 3], gammas=[0.2], limit=2)
+    assert devices == {jax.devices("cpu")[0]}
 
 
 def test_strict_settings_of_jax_do_not_trouble_the_reports():

@@ -21,6 +21,7 @@ def test_the_certificate_of_an_error_rate():
     assert 0 <= breaking - stored["breaking_gamma"] < 1e-8
     text = " ".join(str(report).split())
     assert f"under the limit below gamma = {np.floor(breaking * 1e5) / 1e5}." in text
+    assert "They hold for one look" in text
     assert all(f" {np.ceil(risk * 1e4) / 1e4:g} " in text for risk in expected)
 
 
@@ -47,7 +48,7 @@ def test_it_is_the_bound_on_the_rows_with_weight():
     ("options", "message"),
     [
         ({"weights": 1 + ERRORS}, "unequal weights"),
-        ({"cluster": np.arange(500) // 2}, "a shared cluster"),
+        ({"cluster": np.arange(500) // 2}, "a shared cluster.* all clusters then count equally"),
         ({"ball": wg.balls.WithinGroups(np.arange(500) % 2, 2)}, "by the loss alone"),
         ({"loss_range": (0, 0.5)}, r"got 1.0 at \[0\].* and 95 more"),
         ({"loss_range": (1, 0)}, "must rise"),

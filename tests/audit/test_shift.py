@@ -8,9 +8,11 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy import stats
 
 import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case
+from wcgibbs._audit import shift
 
 SIZE = 20_000
 RNG = np.random.default_rng(0)
@@ -57,6 +59,45 @@ def test_a_column_that_names_users_finds_nothing_in_new_ones():
     close(report.feature_curve.risk, [losses.mean()], 1e-9)
     close(report.shuffled_group_risk, report.group_curve.risk, 0.05)
     assert not report.slices
+
+
+def test_few_rows_never_make_the_curve_fall():
+    rng = np.random.default_rng(0)
+    table = {name: rng.normal(size=303) for name in "abc"}
+    errors = rng.random(303) < np.where(table["a"] > 0.5, 0.45, 0.12)
+    report = wg.audit(errors, gammas=[0.3, 1, 3, 5], shift_in=table)
+    curve = report.feature_curve
+    assert (np.diff(curve.risk, prepend=errors.mean()) >= 0).all()
+    assert (curve.low <= curve.risk).all() and curve.high[-1] >= 0.45
+    assert any("5 there are too few rows" in x for x in report.warnings)
+
+
+def test_features_that_are_constant_for_each_user_are_not_memorised():
+    rng, users = np.random.default_rng(0), np.arange(200).repeat(25)
+    features = rng.normal(size=(5, 200))
+    means = 0.3 * features[0]
+    losses = (means + rng.normal(0, 0.5, 200))[users] + rng.normal(0, 0.3, 5000)
+    table = dict(zip("abcde", features[:, users], strict=True))
+    report = wg.audit(losses, gammas=[0.3], shift_in=table, cluster=users)
+    true_excess = numpy_worst_case(means, 0.3)[0] - means.mean()
+    assert 0.65 * true_excess < report.feature_curve.risk[0] - report.mean < 1.3 * true_excess
+
+
+def test_the_mean_of_a_weak_slice_is_not_inflated_by_its_confirmation(monkeypatch):
+    monkeypatch.setattr(shift, "_fit", lambda *_: shift._no_pattern)  # Only slices are needed.
+    rng, lifts = np.random.default_rng(0), []
+    for _ in range(150):
+        site = rng.integers(0, 2, 1200).astype(str)
+        means = 0.3 * (site == "1")
+        report = wg.audit(rng.normal(means), gammas=[0], shift_in={"site": site})
+        lifts += [own.mean - means[own.mask].mean() for own in report.slices]
+    assert len(lifts) > 20 and abs(np.mean(lifts)) < 2.5 * stats.sem(lifts)
+
+
+def test_a_column_with_one_known_value():
+    lone = np.append(1.0, np.full(999, np.nan))
+    report = wg.audit(LOSSES[:1000], gammas=[0.1], shift_in={"x": lone, "y": [None] * 999 + ["a"]})
+    close(report.feature_curve.risk, [LOSSES[:1000].mean()], 1e-9)
 
 
 STEP = np.arange(300) % 6

@@ -21,6 +21,7 @@ from wcgibbs._audit.units import Units, units_of
 from wcgibbs._inputs.arrays import ArrayLike, Key, Labels, as_rows, host_generator
 from wcgibbs._inputs.extras import import_extra
 from wcgibbs._inputs.frames import index_warnings
+from wcgibbs._inputs.ordered import ordered_label_warnings
 from wcgibbs._report.progress import progress_bar
 from wcgibbs.balls import Ball
 
@@ -133,6 +134,7 @@ def audit(
                 columns, sample, units.clusters, shares, gammas, focus, for_groups
             )
             warnings += caveats.of_groups(grouping.groups, ball)
+            warnings += ordered_label_warnings(columns, "name the column in shift_in, not in by")
             bar.update(len(columns))
         feature_curve = None
         slices: list[Slice] = []

@@ -24,6 +24,9 @@ _ONE_ROW_A_CLUSTER = (
 class CertifiedCurve:
     """Upper bounds on the population's worst-case risk, which all hold at once.
 
+    They hold for one look at a sample whose size was fixed beforehand. Auditing again as rows
+    arrive, and stopping when the bound is low enough, makes it fail more often than `1 - level`.
+
     Attributes:
         loss_range: The least and the largest loss that can occur, as they were given.
         level: The probability over the sample that the bounds hold: 0.95.

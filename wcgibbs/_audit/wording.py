@@ -110,7 +110,8 @@ def _terms(certificate: CertifiedCurve) -> str:
     return (
         f"The certified risks bound the population's worst case, at every gamma at once and with "
         f"probability {certificate.level:.0%}. They assume independent rows that the model never "
-        f"saw, and that no loss can lie outside [{low:g}, {high:g}]."
+        f"saw, and that no loss can lie outside [{low:g}, {high:g}]. They hold for one look at the "
+        "data: if you audit again as rows arrive, until a bound is low enough, it fails more often."
     )
 
 

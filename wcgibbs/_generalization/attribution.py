@@ -1,16 +1,21 @@
-"""How much of a train/test gap is a change in the mix of cells."""
+"""Splits a train/test gap into the part that a change in the cells' shares explains, and the rest.
+
+A cell is the rows that share one label, or one combination of labels. In this file, an array with
+a leading axis of two holds the test set first and the training set second.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Annotated, Any, Literal
 from warnings import warn
 
 import jax
 import numpy as np
 
+from wcgibbs._backend.placement import on_cpu_in_float64
 from wcgibbs._generalization.decomposition import GapDecomposition, decompose_gap
 from wcgibbs._inputs.arrays import (
     ArrayLike,
@@ -19,18 +24,20 @@ from wcgibbs._inputs.arrays import (
     as_count,
     as_finite_rows,
     common_offset,
+    common_scale,
     host_generator,
 )
 from wcgibbs._inputs.frames import index_warnings, named_columns
 from wcgibbs._inputs.labels import Coded, as_labels, cross, encode, plain, show
 from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.ordered import ordered_label_warnings
 from wcgibbs._measures.measure import Measure
 from wcgibbs._report.blocks import Report, Table, digits_for
 from wcgibbs._report.progress import progress_bar
 from wcgibbs._report.strict import FORMAT_VERSION, fields, strict, strict_label
 
 _CELLS_SHOWN = 12
-_SHUFFLE_ROWS = 1000  # What a shuffle costs beside its rows.
+_SHUFFLE_ROWS = 1000  # The fixed cost of one shuffle, counted as this many extra rows.
 _MAX_WORK = 2 * 10**10
 
 
@@ -43,8 +50,8 @@ class Cell:
         train_share: Its share of the training rows.
         test_mean: Its mean test loss; NaN if it has no test row.
         train_mean: Its mean training loss, likewise.
-        mix: The change of share times the cell's mean less the overall mean, so it is positive for
-            a hard cell that grew and for an easy one that shrank.
+        mix: Its change of share, times the amount by which its mean loss exceeds the overall mean.
+            This is positive for a hard cell that grew, and for an easy cell that shrank.
         within: The rest of its part of the gap.
 
     Examples:
@@ -68,15 +75,19 @@ class GapAttribution(Report):
     """The result of `attribute_gap`. It prints as a report.
 
     Attributes:
-        gap: The mean test loss less the mean training loss; `mix + within`.
+        gap: The mean test loss minus the mean training loss, which is `mix + within`.
         mix: The part that the change in the cells' shares explains.
         within: The part that lies within cells.
         by_cell: A `Cell` for each label, whose `mix` and `within` add up to those above.
-        decomposition: `mix` as four divergences, around the pooled shares.
-        null: `mix` for each shuffle of the cells within each set: what cells of these sizes
-            explain when they say nothing of the loss.
-        p_value: The share of shuffles at least as far from the null's mean as `mix` is.
-        warnings: In words, where the figures mislead.
+        decomposition: `mix` written as four divergences by `decompose_gap`, with the cells' shares
+            of all rows as the reference.
+        null: `mix` after each shuffle of the cell labels within each set. It shows what cells of
+            these sizes explain when they are unrelated to the loss.
+        p_value: How often chance gives a `mix` this extreme. Chance covers both the shuffles and
+            the sampling noise in the shares, so a small value means that the shares really
+            changed, and between cells whose losses really differ.
+        warnings: Sentences that say where the figures may mislead.
+        chance_range: The central 95% of the values that chance gives `mix`.
 
     Examples:
         >>> import wcgibbs as wg
@@ -93,6 +104,7 @@ class GapAttribution(Report):
     null: np.ndarray
     p_value: float
     warnings: list[str] = dataclasses.field(default_factory=list)
+    chance_range: tuple[float, float] = (np.nan, np.nan)
 
     def to_json(self) -> str:
         """Every field but `decomposition`, in a format that is only ever added to.
@@ -117,11 +129,12 @@ class GapAttribution(Report):
             ],
             "null": strict(self.null.tolist()),
             "warnings": self.warnings,
+            "chance_range": strict(list(self.chance_range)),
         }
         return json.dumps(stored, allow_nan=False)
 
     def _blocks(self) -> list[str | Table]:
-        low, high = np.quantile(self.null, [0.025, 0.975])
+        low, high = self.chance_range
         cells = sorted(
             self.by_cell.items(), key=lambda item: -abs(item[1].mix) - abs(item[1].within)
         )
@@ -143,7 +156,7 @@ class GapAttribution(Report):
         return [
             f"The mean loss is {side} on the test rows than on the training rows. "
             f"The gap of {self.gap:.4g} is {self.mix:.4g} from the mix of {len(cells):,} cells "
-            f"and {self.within:.4g} within them. Shuffled cells give a mix of {low:.3g} to "
+            f"and {self.within:.4g} within them. Chance alone gives a mix of {low:.3g} to "
             f"{high:.3g} (central 95%; p = {self.p_value:.2g}).",
             Table(header, rows, "<>>>>>>"),
             *(f"Warning: {warning}" for warning in self.warnings),
@@ -172,17 +185,19 @@ def attribute_gap(
         test_losses: One finite loss a test row.
         train_losses: One finite loss a training row.
         test_cells: One label a test row, of any type. Missing values are a cell of their own.
-            The columns of a frame or a mapping are crossed, and label a cell by a tuple.
+            The columns of a frame or a mapping are crossed, and label a cell by a tuple. Each
+            distinct number or date is a label, so cut a measurement into ranges first.
         train_cells: Likewise for the training rows. Equal values are one cell, whatever their
             types, and a float32 equals the float64 that rounds to it.
-        key: Seeds the permutation null; a fixed seed by default.
-        means: Pooled means absorb part of the shift within cells. Training means do not, but a cell
-            with no training row has to fall back on its test mean.
-        num_permutations: The size of the null.
+        key: Seeds the shuffles; a fixed seed by default.
+        means: The rows that give each $\mu_c$. With `"pooled"` they are the rows of both sets, and
+            part of any change within a cell then counts as mix. With `"train"` it does not, but a
+            cell that has no training row falls back on its test mean.
+        num_permutations: The number of shuffles.
         progress: Whether to show a bar; by default on long work in a terminal or notebook.
 
     Returns:
-        The two parts, in all and by cell, and what shuffled cells give.
+        The two parts, in total and by cell, and a test of whether `mix` is more than chance.
 
     Examples:
         >>> import wcgibbs as wg
@@ -202,7 +217,9 @@ def attribute_gap(
         "lower num_permutations",
     )
     columns = [_columns(cells, f"{side}_cells") for side, (_, cells) in given.items()]
-    codes, labels = _cells(columns, [len(x) for x in losses])
+    encoded = _encode_columns(columns, [len(x) for x in losses])
+    first, *others = encoded.values()
+    codes, labels = cross([first, *others]) if others else first
     cells = np.split(codes, [len(losses[0])])
     counts = np.stack([np.bincount(c, minlength=len(labels)) for c in cells])
     warnings = [
@@ -218,39 +235,47 @@ def attribute_gap(
         )
     for sentence in warnings:
         warn(sentence, stacklevel=2)
+    warnings += ordered_label_warnings(encoded, "cut the column into a few ranges first")
 
     shares = counts / counts.sum(1, keepdims=True)
     change = shares[0] - shares[1]
     offset = common_offset(np.concatenate(losses))
     losses = [x - offset for x in losses]
+    # For each set and cell, whether that set's rows count toward the cell's mean.
     used = np.stack([(means == "pooled") | (counts[1] == 0), np.ones(len(labels), bool)])
 
-    def cell_means(cells: Sequence[np.ndarray], losses: Iterable[np.ndarray]) -> tuple[Any, Any]:
-        """Each set's sums by cell, and the means that define the mix."""
-        sums = np.stack(
-            [np.bincount(*pair, len(labels)) for pair in zip(cells, losses, strict=True)]
-        )
-        return sums, (sums * used).sum(0) / (counts * used).sum(0)
+    def sums_by_cell(cells: Iterable[np.ndarray], losses: Iterable[np.ndarray]) -> np.ndarray:
+        pairs = zip(cells, losses, strict=True)
+        return np.stack([np.bincount(*pair, len(labels)) for pair in pairs])
 
-    sums, levels = cell_means(cells, losses)
-    own_means = sums / np.maximum(counts, 1)
-    withins = shares[0] * (own_means[0] - levels) - shares[1] * (own_means[1] - levels)
+    def cell_means(sums: np.ndarray) -> np.ndarray:
+        return (sums * used).sum(0) / (counts * used).sum(0)
+
+    sums = sums_by_cell(cells, losses)
+    levels, set_means = cell_means(sums), sums / np.maximum(counts, 1)
+    withins = shares[0] * (set_means[0] - levels) - shares[1] * (set_means[1] - levels)
     centred = levels - np.concatenate(losses).mean()
     mix, within = float(change @ levels), float(withins.sum())
 
-    # Sorted, so that the order of the rows changes no shuffle.
+    # The mix is a product of two noisy estimates, the cells' means and the change in their shares,
+    # and it is real only if both are. So chance adds the noise of one to the noise of the other.
     generator = host_generator(key)
-    ordered = [np.sort(c) for c in cells], [np.sort(x) for x in losses]
+    # The rows are sorted first, so that their order changes no shuffle.
+    sorted_cells, sorted_losses = [np.sort(c) for c in cells], [np.sort(x) for x in losses]
     null = np.zeros(num_permutations)
     with progress_bar(progress, "shuffle", num_permutations) as bar:
         for i in range(num_permutations):
-            null[i] = change @ cell_means(ordered[0], map(generator.permutation, ordered[1]))[1]
+            shuffled = map(generator.permutation, sorted_losses)
+            null[i] = change @ cell_means(sums_by_cell(sorted_cells, shuffled))
             bar.update()
-    tie = 1e-9 * abs(centred).max() + 1e-13 * abs(change) @ abs(levels)
-    as_extreme = abs(null - null.mean()) >= abs(mix - null.mean()) - tie
+    # Each set's own mean is taken off, since a change that all cells share is no part of the mix.
+    effects = cell_means(sums - counts * np.array([[x.mean()] for x in losses]))
+    chance = null + [_random_change(counts, generator) @ effects for _ in null]
+    rounding = 1e-9 * abs(centred).max() + 1e-13 * abs(change) @ abs(levels)
+    as_extreme = abs(chance - null.mean()) >= abs(mix - null.mean()) - rounding
 
-    own_means = np.where(counts > 0, own_means + offset, np.nan)
-    rows = np.stack([*shares, *own_means, change * centred, withins], 1).tolist()
+    set_means = np.where(counts > 0, set_means + offset, np.nan)
+    rows = np.stack([*shares, *set_means, change * centred, withins], 1).tolist()
     return GapAttribution(
         gap=mix + within,
         mix=mix,
@@ -260,19 +285,29 @@ def attribute_gap(
         null=null,
         p_value=float(1 + as_extreme.sum()) / (1 + len(null)),
         warnings=warnings,
+        chance_range=tuple(np.quantile(chance, [0.025, 0.975]).tolist()),
     )
 
 
+def _random_change(counts: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """The change in the cells' shares if all rows are split into the two sets at random."""
+    pooled, (test_rows, train_rows) = counts.sum(0), counts.sum(1)
+    test = generator.multivariate_hypergeometric(pooled, test_rows)
+    return test / test_rows - (pooled - test) / train_rows
+
+
 def _columns(cells: Any, name: str) -> dict[str, tuple[str, Any]]:
-    """For each column's title: what a message calls it, and its values."""
+    """Maps each column's title to the name that messages give it, and to its values."""
     named = named_columns(cells, name)
     if named is None:
         return {"": (name, cells)}
     return {title: (f"{name}[{title!r}]", values) for title, values in named.items()}
 
 
-def _cells(columns: list[dict[str, tuple[str, Any]]], sizes: list[int]) -> Coded:
-    """The test rows' cells and then the training rows'. Several columns give tuples."""
+def _encode_columns(
+    columns: list[dict[str, tuple[str, Any]]], sizes: list[int]
+) -> dict[str, Coded]:
+    """Encodes each column by title, with the test rows first and then the training rows."""
     test, train = columns
     if len(test) == len(train) == 1:
         train = dict(zip(test, train.values(), strict=True))
@@ -281,17 +316,20 @@ def _cells(columns: list[dict[str, tuple[str, Any]]], sizes: list[int]) -> Coded
             "test_cells and train_cells must have the same columns, and at least one; got "
             f"{[name for name, _ in test.values()]} and {[name for name, _ in train.values()]}"
         )
-    encoded = []
+    encoded = {}
     for title in test:
         pairs = zip((test[title], train[title]), sizes, strict=True)
-        encoded.append(encode(*(as_labels(values, name, size) for (name, values), size in pairs)))
-    return encoded[0] if len(encoded) == 1 else cross(encoded)
+        encoded[title] = encode(*(as_labels(values, name, size) for (name, values), size in pairs))
+    return encoded
 
 
 def _decomposition(counts: np.ndarray, levels: np.ndarray) -> GapDecomposition:
-    """In float64 like the rest, since the four terms nearly cancel; and then on the host."""
-    with jax.enable_x64(), jax.transfer_guard("allow"):
-        points = np.arange(len(levels))
+    """Writes the mix as four divergences. They nearly cancel, so they need float64."""
+    scale = common_scale(levels)
+    with on_cpu_in_float64():
+        points, losses = np.arange(len(levels)), levels / scale
         test, train, pooled = (Measure.empirical(points, c) for c in (*counts, counts.sum(0)))
-        beta = np.ptp(levels) or 1
-        return jax.device_get(decompose_gap(test, train, levels, beta=beta, reference=pooled))
+        parts = decompose_gap(test, train, losses, beta=np.ptp(losses) or 1, reference=pooled)
+        parts = jax.device_get(parts)
+    in_loss_units = ("gap", "total", "beta", "rounding_error")
+    return dataclasses.replace(parts, **{x: getattr(parts, x) * scale for x in in_loss_units})

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wcgibbs._inputs.frames import as_series, column_entries
-from wcgibbs._inputs.labels import as_numpy_time, is_missing, plain
+from wcgibbs._inputs.labels import Coded, as_numpy_time, is_missing, plain
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]|$)")
+_MANY_LABELS = 20  # More numbers or dates than this are probably not meant as labels.
 
 
 class OrderedColumn(NamedTuple):
@@ -63,6 +64,16 @@ def as_ordered(values: Any, name: str, size: int) -> OrderedColumn | None:
         entries = entries if known.all() else entries[known]
     present[present.copy()] = known
     return OrderedColumn(entries, present, in_utc)
+
+
+def ordered_label_warnings(columns: dict[str, Coded], advice: str) -> list[str]:
+    """A sentence for each column of labels that seems to hold measurements or dates instead."""
+    return [
+        f"{f'Column {name!r}' if name else 'The column'} has {len(labels):,} distinct numbers or "
+        f"dates, and each is taken as a label. If their order matters, {advice}."
+        for name, (_, labels) in columns.items()
+        if len(labels) > _MANY_LABELS and re.match(r"-?(\d|inf$)", str(labels[0]))
+    ]
 
 
 def _from_objects(entries: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray, bool] | None:

@@ -56,8 +56,7 @@ def gap(result: GapAttribution | GapDecomposition, ax: Axes | None = None) -> Ax
     rows = label_rows(ax, [name for name, _ in parts])
     ax.barh(rows - 0.2, [part.mix for _, part in parts], 0.4, label="mix of cells")
     ax.barh(rows + 0.2, [part.within for _, part in parts], 0.4, label="within cells")
-    null = np.quantile(result.null, [0.025, 0.975])
-    ax.plot(null, [-0.2, -0.2], "k|-", label="mix with shuffled cells (95%)")
+    ax.plot(result.chance_range, [-0.2, -0.2], "k|-", label="mix by chance alone (95%)")
     ax.axvline(0, **RULE)
     return add_legend(ax)
 
