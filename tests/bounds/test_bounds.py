@@ -252,3 +252,32 @@ def test_wasserstein_in_the_plane_and_its_constant():
         bounds.compare(joint, loss).bounds["Wasserstein, average"], 10 * transport(table[0]), 1e-5
     )
     assert "the loss needs 2" in str(bounds.compare(joint, loss, lipschitz=1))
+
+
+def gibbs_on_samples(n, loss, masses):
+    """The average joint of a Gibbs algorithm on n samples, and its expected training risk."""
+    rows, chances = ordered_datasets(np.tile(masses, (n, 1)))
+    risks = loss[:, rows].mean(2).T
+    posteriors = special.softmax(-5 * risks, 1)
+    return brute_force(rows, chances, posteriors, loss)[3], chances @ (posteriors * risks).sum(1)
+
+
+def test_corollary_4_bounds_the_change_of_training_risk_with_the_sample_size(x64):
+    rng = np.random.default_rng(0)
+    loss, masses = rng.random((4, 3)), rng.dirichlet(np.ones(3))
+    (few, few_risk), (many, many_risk) = (gibbs_on_samples(n, loss, masses) for n in (1, 3))
+    sigma = np.ptp(loss) / 2
+    bound = bounds.risk_difference(joint_of(few, MODELS), joint_of(many, MODELS), sigma)
+    close(bound, sigma * np.sqrt(2 * kl(few.mean(0), many.mean(0))), 1e-10)
+    assert 0.01 < abs(few_risk - many_risk) <= bound
+
+
+def test_remarks_1_and_3_the_average_and_individual_bounds_agree_for_a_symmetric_algorithm(x64):
+    rng = np.random.default_rng(0)
+    table, _ = gibbs_on_samples(3, rng.random((4, 3)), rng.dirichlet(np.ones(3)))
+    expected = [transport(table[0]), np.sqrt(2 * kl(table[0], product_of(table[0])))]
+    for individual in (False, True):
+        kinds = bounds.wasserstein, bounds.kl
+        close(
+            [f(joint_of(table, MODELS), 1.0, individual=individual) for f in kinds], expected, 1e-9
+        )

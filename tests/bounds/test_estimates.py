@@ -99,3 +99,46 @@ def test_kantorovich_rubinstein(dimension):
     costs = spatial.distance.cdist(a, b)
     assert (abs(values) <= costs[optimize.linear_sum_assignment(costs)].mean()).all()
     close(jax.jit(lambda: bound(0.3, lipschitz=2))(), exact(0.3) / 2, 1e-4)
+
+
+@pytest.mark.parametrize("dimension", [1, 2])
+def test_a_large_offset_in_the_witness_does_not_raise_the_bound(dimension):
+    """Neighbours differ by less than the witness's rounding, so only distant points show its slope."""
+    points = np.pad(np.random.default_rng(0).random((5000, 1)), [(0, 0), (0, dimension - 1)])
+    points = points[:: 10 * dimension - 9]
+    p, q = wg.Measure.empirical(points + 0.5 * np.eye(dimension)[0]), wg.Measure.empirical(points)
+    for slope in (10, -10):
+        for given in (None, 10):
+            found = wg.bounds.kantorovich_rubinstein(
+                p, q, lambda z, slope=slope: slope * z[0] + 1e5, lipschitz=given
+            )
+            assert 0.49 < np.sign(slope) * found <= 0.5
+
+
+def test_a_witness_with_two_values_at_one_point_bounds_nothing():
+    def bound(witness, points):
+        p, q = (wg.Measure.empirical(points, masses) for masses in ([9, 1], [1, 9]))
+        return wg.bounds.kantorovich_rubinstein(p, q, witness)
+
+    both = jax.jit(jax.value_and_grad(bound))
+    value, slopes = both(np.array([5.0, 0.0]), np.zeros(2))
+    assert value == 0 and not slopes.any()
+    for distance in (1e-30, 1e30):  # Its square is outside the range of float32.
+        value, _ = both(np.array([5 * distance, 0]), np.array([0, distance]))
+        assert 0.7999 < float(value) / distance <= 0.8
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ([0, 0], [4e-7, 4e-7]),
+        ([0, 1], [4e-7, 1]),
+        ([0, 1 - 4e-7], [1, 0]),
+        ([0.5, 0.5], [0.5 + 1e-12, 0.5]),
+        (np.linspace(0, 1, 50), np.linspace(0, 1, 50) + np.eye(50)[7] * 1e-8),
+    ],
+)
+def test_a_supersample_never_rounds_a_tiny_gap_away(train, test):
+    found, gap = wg.bounds.supersample([train], [test]), np.mean(np.subtract(test, train))
+    close(found.gap, gap, 1e-6)
+    assert min(found.bounds.values()) >= gap * (1 - 1e-6)

@@ -130,3 +130,17 @@ def test_oversized_requests():
             bounds.wasserstein(joint, 1.0)
         with pytest.raises(ValueError, match=message):
             bounds.compare(joint, table[0])
+
+
+def test_a_dependence_of_a_few_ulp_is_not_rounded_to_a_bound_of_zero():
+    table, loss = np.zeros((4, 3)), np.zeros((4, 3))
+    table[:2, :2], loss[:2, :2] = 0.25 + 5e-7 * (2 * np.eye(2) - 1), 1 - np.eye(2)
+    gap, _, upper, *roots = everything(MODELS, table, loss)[:6]
+    # The weights' own rounding leaves about one digit of a gap of 1e-6. Here sigma is 1 / 2.
+    close([gap, upper, *np.divide(roots, 2)], [1e-6] * 5, 0.2)
+
+
+def test_an_offset_does_not_excuse_too_small_a_lipschitz_constant():
+    joint = wg.Joint([0.0, 1.0], [0, 1], log(np.array([[0.4, 0.1], [0.1, 0.4]])))
+    found = bounds.compare(joint, 1e7 + 2 * (1 - np.eye(2)), lipschitz=1e-3)
+    close([found.gap, found.bounds["Wasserstein, average"]], [0.6, 0.6], 1e-5)

@@ -296,7 +296,7 @@ def tilted(
 @jax.jit
 def _tilted(log_weights: Array, table: Array) -> tuple[Array, Array]:
     joint, product = (x.ravel() for x in joint_and_product(log_weights, False))
-    radius = _denoised(_forward(joint, product))
+    radius = _held_if_noise(_forward(joint, product))
     losses, product = table.ravel(), product.astype(table.dtype)
     # The mean of losses with an offset is off by more than the bound; an entry near it is exact.
     distances = jnp.where(product == -jnp.inf, jnp.inf, abs(losses - integrate(product, losses)))
@@ -355,14 +355,19 @@ def _align_rows(tables: list[Array], supports: list[PyTree]) -> list[Array]:
     ]
 
 
-def _denoised(value: Array, ulps: int = _NOISE_ULPS) -> Array:
-    """0 for a divergence that rounding alone can explain, whose root has no useful gradient."""
-    return jnp.where(abs(value) <= (ulps * jnp.finfo(value.dtype).eps) ** 2, 0, value)
+def _held_if_noise(value: Array, ulps: int = _NOISE_ULPS) -> Array:
+    """Stops the gradient of a divergence so small that it may be rounding error.
+
+    A bound grows as the root of a divergence, so its gradient there would be huge and meaningless.
+    The value is kept, because the divergence may be real and a bound of 0 would then be false.
+    """
+    noise = abs(value) <= (ulps * jnp.finfo(value.dtype).eps) ** 2
+    return jnp.where(noise, jax.lax.stop_gradient(abs(value)), value)
 
 
 def _root(value: Array, ulps: int = _NOISE_ULPS) -> Array:
-    zero = _denoised(value, ulps) == 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
+    zero = value == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, _held_if_noise(value, ulps))))
 
 
 @jax.jit

@@ -100,7 +100,7 @@ def compare(
     least = _lipschitz.least_constant(positions, live)
     span = float(np.ptp(live))
     lower, upper = map(float, _bounds.tilted(joint, table))
-    found = {"tilted": (max(-lower, upper), "nothing")}
+    found = {"tilted": (float(np.maximum(-lower, upper)), "nothing")}
     notes = [f"The tilted bound puts the gap between {lower:.4g} and {upper:.4g}."]
     if joint.sampled:
         notes.append("The joint was sampled, so every figure is an estimate: none is a guarantee.")
@@ -120,6 +120,8 @@ def compare(
             f"Wasserstein is left out: lipschitz is {constant:.4g}, but the loss needs {least:.4g}."
         )
     else:
+        # A constant that fits only up to rounding would not bound the gap of this very table.
+        constant = max(constant, least)
         kinds.append(
             ("Wasserstein", _bounds.wasserstein, constant, f"{constant:.4g}-Lipschitz in the model")
         )

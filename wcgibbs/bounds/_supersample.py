@@ -114,10 +114,13 @@ def _gap_and_bounds(counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """The gap and the two bounds, a row each, for a stack of tables."""
     laws = counts / counts.sum((1, 2), keepdims=True)
     differences = levels[None, :] - levels[:, None]
-    # Differences that only rounding tells apart are one value. They come out symmetric about 0.
-    values = np.round(differences, 6)
+    # Differences such as 0.3 - 0.2 and 0.2 - 0.1 count as one value, which tightens the bound. They
+    # are rounded to five significant digits, and the part of the gap that this hides is added back.
+    mantissas, exponents = np.frexp(differences)
+    values = np.ldexp(np.round(mantissas, 5), exponents)
     by_difference = np.einsum("tab,abv->tv", laws, values[:, :, None] == np.unique(values))
     root = np.sqrt(2 * _asymmetry(by_difference, by_difference[:, ::-1]))
+    root += abs((laws * (differences - values)).sum((1, 2)))
 
     train, information = laws.sum(2) @ levels, _asymmetry(laws, laws.swapaxes(1, 2))
     # The mean of the pair may lie on either side of the training loss; below, as one less each.
@@ -130,5 +133,7 @@ def _gap_and_bounds(counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
 
 def _asymmetry(laws: np.ndarray, swapped: np.ndarray) -> np.ndarray:
     """Each law's KL from its even mixture with the swapped one."""
-    terms = scipy.special.rel_entr(laws, (laws + swapped) / 2)
+    # With log1p, since the log of a ratio near 1 would round a tiny asymmetry to 0.
+    totals = laws + swapped
+    terms = scipy.special.xlog1py(laws, (laws - swapped) / np.where(totals > 0, totals, 1))
     return np.maximum(terms.reshape(len(laws), -1).sum(1), 0)
