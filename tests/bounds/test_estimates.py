@@ -103,7 +103,7 @@ def test_kantorovich_rubinstein(dimension):
 
 @pytest.mark.parametrize("dimension", [1, 2])
 def test_a_large_offset_in_the_witness_does_not_raise_the_bound(dimension):
-    """Neighbours differ by less than the witness's rounding, so only distant points show its slope."""
+    """Neighbours differ by less than the witness's rounding, so only far points show its slope."""
     points = np.pad(np.random.default_rng(0).random((5000, 1)), [(0, 0), (0, dimension - 1)])
     points = points[:: 10 * dimension - 9]
     p, q = wg.Measure.empirical(points + 0.5 * np.eye(dimension)[0]), wg.Measure.empirical(points)

@@ -11,6 +11,12 @@ from tests.oracle import close, numpy_worst_case
 from tests.train.survey import START, SURVEY, X, Y, adam, design, squared
 from wcgibbs import train
 
+SGD = optax.sgd(0.1)
+SAM = optax.contrib.sam(SGD, SGD)
+NEEDS_A_METRIC = optax.GradientTransformationExtraArgs(
+    SGD.init, lambda updates, state, params, *, metric, **_: (updates, state)
+)
+
 
 def objective(params, x, y, gamma, groups=None):
     """The risk and its gradient in NumPy."""
@@ -139,6 +145,11 @@ def test_vmap_over_gamma_and_seeds_with_and_without_a_bar(capsys):
         ({"batch_size": 13 * 10**7}, "numbers in a batch, past the limit"),
         ({"optimizer": optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)}, "dpsgd"),
         ({"optimizer": optax.lookahead(optax.lbfgs(), 2, 0.5)}, "lookahead and sam"),
+        ({"optimizer": optax.lookahead(optax.polyak_sgd(), 2, 0.5)}, "lookahead and sam"),
+        ({"optimizer": optax.chain(SAM, optax.contrib.reduce_on_plateau())}, "lookahead and sam"),
+        ({"optimizer": optax.lookahead(optax.contrib.momo(), 2, 0.5)}, "lookahead and sam"),
+        ({"optimizer": optax.lookahead(optax.lookahead(SGD, 2, 0.5), 2, 0.5)}, "lookahead once"),
+        ({"optimizer": optax.chain(optax.lbfgs(), NEEDS_A_METRIC)}, "fit passes value, grad"),
         ({"refresh_every": 5}, "refresh_every"),
         ({"optimizer": optax.adam}, "optimizer"),
         ({"params": 1}, "params"),

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 
+import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case
 from wcgibbs import train
 
@@ -196,6 +197,25 @@ def test_statistics_that_are_frozen_are_accepted_and_kept():
     for loss, optimizer in wrong:
         with pytest.raises(ValueError, match="batch statistics"):
             fit(loss, optimizer)
+
+
+def test_a_traced_run_stops_before_it_keeps_changed_statistics():
+    variables = linen.BatchNorm(use_running_average=True).init(KEY, X)
+    options = {"gamma": 0.1, "steps": 2}
+    found = jax.jit(lambda: train.fit(normalised, variables, TRAINING, optax.sgd(0.1), **options))()
+    assert found.status == wg.Status.INFEASIBLE and found.steps == 0
+    assert not found.params["batch_stats"]["mean"].any()
+
+
+@pytest.mark.parametrize("error", [KeyError, ValueError])
+def test_an_error_in_the_loss_is_not_blamed_on_frozen_statistics(error):
+    def broken(params, point):
+        raise error("a column that is missing")
+
+    variables = linen.BatchNorm(use_running_average=True).init(KEY, X)
+    for params in variables, evaluating(Flax(nnx.Rngs(0))):
+        with pytest.raises(error, match="a column that is missing"):
+            train.fit(broken, params, TRAINING, optax.set_to_zero(), gamma=0.1, steps=1)
 
 
 def right_calls():

@@ -144,7 +144,7 @@ def _joined(a: Array, b: Array) -> Array:
 
 
 def _centred(log_weights: list[Array], values: list[Array]) -> tuple[list[Array], list[Array]]:
-    """Subtracts the witness's mean under `p`, which cancels in both bounds but would cost digits."""
+    """Subtracts the witness's mean under `p`, which cancels in the bound but would cost digits."""
     dtype = float_dtype(*log_weights, *values)
     log_weights, values = ([x.astype(dtype) for x in xs] for xs in (log_weights, values))
     mean = finite_or_zero(lax.stop_gradient(integrate(log_weights[0], values[0])))

@@ -17,7 +17,7 @@ from wcgibbs.balls import Ball
 from wcgibbs.train import _loop
 from wcgibbs.train._dataset import Dataset, as_dataset, with_live_rows
 from wcgibbs.train._model import as_model, as_state
-from wcgibbs.train._modules import require_trainable
+from wcgibbs.train._modules import find_buffers, require_right_modes
 from wcgibbs.train._optimizers import as_optimizer
 from wcgibbs.train._parameters import split
 from wcgibbs.train._progress import advance_with_bar
@@ -120,6 +120,9 @@ def fit(
         held_out, every = as_held_out(validation, training, 1 if batch_size is None else _PERIOD)
     elif patience is not None:
         raise ValueError("patience was given without validation")
+    (trained, untrained), state = split(params), as_state(state)
+    model = as_model(loss, untrained, bool(loss_takes_key), state is not None)
+    buffers = find_buffers(model, trained)
     plan = _loop.Plan(
         as_optimizer(optimizer),
         steps,
@@ -128,13 +131,12 @@ def fit(
         pool_size,
         None if every is None else min(every, steps),
         None if patience is None else min(as_count(patience, "patience"), steps + 1),
+        tuple(buffers.positions),
     )
     _require_size(plan, training)
 
-    (trained, untrained), state = split(params), as_state(state)
-    model = as_model(loss, untrained, bool(loss_takes_key), state is not None)
     key = jax.random.key(jax.device_put(np.int32(0))) if key is None else key
-    require_trainable(model, trained, state, training.points, key, plan.optimizer)
+    require_right_modes(model, trained, buffers, state, training.points, key)
     if batch_size is None:
         training = with_live_rows(training, model.batched)
     inputs = _loop.Inputs(model, training, held_out, key)
@@ -145,6 +147,8 @@ def fit(
         run, trace = advance_with_bar(plan, inputs, first, run, progress)
     else:
         run, trace = _loop.advance(plan, inputs, first, run, plan.periods)
+    if plan.buffers and is_concrete(run) and jax.device_get(run.buffers_changed):
+        raise buffers.refusal
     return as_fit(_loop.finish(plan, inputs, first, run, trace), untrained, earlier)
 
 

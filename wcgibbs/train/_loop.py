@@ -42,6 +42,7 @@ class Plan:
     pool_size: int | None
     validate_every: int | None
     patience: int | None
+    buffers: tuple[int, ...]  # The positions of the parameters that must not change.
 
     @property
     def periods(self) -> int:
@@ -75,6 +76,7 @@ class Run(NamedTuple):
     best: Best | None
     memory: Any  # The objective's.
     failed: Array
+    buffers_changed: Array
     periods: Array
 
 
@@ -154,7 +156,7 @@ def _out_of_patience(plan: Plan, run: Run) -> Array:
 
 
 def has_ended(plan: Plan, run: Run) -> Array:
-    return run.failed | _out_of_patience(plan, run)
+    return run.failed | run.buffers_changed | _out_of_patience(plan, run)
 
 
 @_compiled()
@@ -180,7 +182,7 @@ def start(
         risk = _no_value() if earlier is None else _validation_risk(inputs, objective.chunk, answer)
         best = Best(answer, risk, jnp.int32(0))
     unsound = jnp.asarray(False) if training.weights is None else jnp.isnan(training.weights).any()
-    run = Run(first, first, best, memory, unsound, jnp.int32(0))
+    run = Run(first, first, best, memory, unsound, jnp.asarray(False), jnp.int32(0))
 
     if inputs.model.batched and earlier is None:
         # Statistics that have seen no batch are placeholders, such as a variance of 0.
@@ -259,6 +261,8 @@ class _Stepper:
         # The last update is thrown away. Only a search costs more than the branch that avoids it.
         searching = _optimizers.searches(iterate.state)
         updated = lax.cond(number < plan.steps, update, lambda: iterate) if searching else update()
+        changed = run.buffers_changed | _differ(iterate, self.first.iterate, plan.buffers)
+        run = run._replace(buffers_changed=changed)
         active, intact = ~has_ended(plan, run), _all_finite(iterate.moved)
         sound = intact & jnp.isfinite(value)
         failed = run.failed | (active & ~(intact if forgiving else sound))
@@ -266,7 +270,7 @@ class _Stepper:
         best, risk = self.validated(run.best, at, number, active & ~failed)
         following = Checkpoint(updated, state, at.steps + 1)
         trace = Trace(jnp.where(active, value.astype(float), jnp.nan), risk)
-        return Run(following, good, best, memory, failed, run.periods), trace
+        return Run(following, good, best, memory, failed, changed, run.periods), trace
 
     def validated(
         self, best: Best | None, at: Checkpoint, number: Array, active: Array
@@ -336,7 +340,7 @@ def finish(plan: Plan, inputs: Inputs, first: Checkpoint, run: Run, trace: Trace
         lambda: every_loss(begun, jnp.nan),
     )
     status = first_status(
-        (training.gamma < 0, Status.INFEASIBLE),
+        ((training.gamma < 0) | run.buffers_changed, Status.INFEASIBLE),
         (failed, Status.NONFINITE),
         (diverged, Status.DIVERGED),
     )
@@ -347,6 +351,12 @@ def finish(plan: Plan, inputs: Inputs, first: Checkpoint, run: Run, trace: Trace
         risks, checked = trace.risks[due], first.steps + due
     history = trace.values[: plan.steps]
     return Outcome(answer, status, history, risks, checked, run.good if elsewhere else None)
+
+
+def _differ(a: Iterate, b: Iterate, positions: tuple[int, ...]) -> Array:
+    """Whether these parameters differ. NaN does not count, as it is a failure of another kind."""
+    pairs = list(zip(jax.tree.leaves(a.params), jax.tree.leaves(b.params), strict=True))
+    return jnp.array([(abs(jnp.subtract(*pairs[i])) > 0).any() for i in positions], bool).any()
 
 
 def _all_finite(tree: PyTree) -> Array:

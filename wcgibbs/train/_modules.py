@@ -1,21 +1,18 @@
 """Refuses the Flax and Equinox modules that `fit` would train wrongly, and shows the right call.
 
-Neither library is imported: their classes are known by name. Where a module can be used both
-rightly and wrongly, the loss is traced to see which.
+Neither library is imported: their classes are recognised by name. A *buffer* is an array of a
+module that must not be trained by gradient, such as a batch statistic. `params` may hold buffers if
+they are frozen, so this file only finds them, and the training loop stops if one changes.
 """
 
-import operator
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from wcgibbs._core.pytree import PyTree
-from wcgibbs.train._dependence import positions, read_by, would_move
 from wcgibbs.train._model import Model
 from wcgibbs.train._parameters import split
 
@@ -53,101 +50,108 @@ _KEYED = """
         return ...  # from model(point[0], key=key)
 
     fit(loss, model, data, optimizer, loss_takes_key=True, ...)"""
-_STATISTICS = "batch statistics, which would be trained by gradient"
-_AS_A_PARAM = "which would be trained as a Param"
 _ONE_MASK = "dropout, which would use one mask at every step"
+# Flax raises these when a layer in training mode updates its statistics or its random stream.
+_MUTATION_ERRORS = "flax.TraceContextError", "flax.ModifyScopeVariableError"
 
 
-def require_trainable(
-    model: Model,
-    trained: PyTree,
-    state: PyTree,
-    points: PyTree,
-    key: Array,
-    optimizer: optax.GradientTransformation,
+class Buffers(NamedTuple):
+    """The buffers in the trained parameters. Positions count the leaves of that tree."""
+
+    positions: list[int]
+    statistics: list[int]  # The positions of Flax's batch statistics.
+    refusal: ValueError  # The error to raise if the buffers are not frozen.
+
+
+def find_buffers(model: Model, trained: PyTree) -> Buffers:
+    numbered = _numbered(trained)
+    if isinstance(trained, Mapping) and "params" in trained and "batch_stats" in trained:
+        statistics, call = jax.tree.leaves(numbered["batch_stats"]), _LINEN
+    else:
+        statistics, call = _positions(trained, "flax.BatchStat"), _NNX
+    variables = [
+        variable
+        for variable in _nodes(_nodes(numbered, "flax.Module"), "flax.Variable")
+        if not _is(variable, "flax.Param", "flax.BatchStat") and jax.tree.leaves(variable)
+    ]
+    states = _positions(trained, "equinox.State")
+    if not model.batched:
+        states += _positions(trained, "equinox.StateIndex")
+    names = ["batch statistics"] if statistics or states else []
+    names += sorted({f"a {type(variable).__name__}" for variable in variables})
+    what = f"{' and '.join(names)}, which would be trained by gradient"
+    positions = statistics + jax.tree.leaves(variables) + states
+    return Buffers(positions, statistics, _refusal(what, _EQUINOX if states else call))
+
+
+def require_right_modes(
+    model: Model, trained: PyTree, buffers: Buffers, state: PyTree, points: PyTree, key: Array
 ) -> None:
+    """Refuses a layer in training mode whose updates would be lost. It only traces the loss."""
     params = model.untrained.merge(trained)
 
     def losses(params: PyTree) -> Array:
         trained, untrained = split(params)
+        rows = jax.tree.map(lambda x: jnp.zeros((2, *x.shape[1:]), x.dtype), points)
         changed = Model(untrained, model.loss, model.takes_key, model.batched)
-        return changed(trained, state, jax.tree.map(_two_rows, points), key, True)[0]
+        return changed(trained, state, rows, key, True)[0]
 
-    def of_trained(trained: PyTree) -> Array:
-        return losses(model.untrained.merge(trained))
-
-    for select, in_use, refusal in _not_for_training(trained, model):
-        if not (chosen := positions(select, trained)):
-            continue
-        try:  # A layer in training mode does not read its statistics, or raises as it updates them.
-            unread = in_use and not chosen <= read_by(of_trained, trained)
-            wrong = unread or would_move(chosen, trained, of_trained, optimizer)
-        except Exception as error:
-            raise refusal from error
-        if wrong:
-            raise refusal
-    if _nodes(params, "flax.RngKey") and _reads_own_keys(params, losses):
-        raise _refusal(_ONE_MASK, _NNX)
-    if not model.batched:
-        _check_equinox_modes(params, losses, model)
-
-
-def _not_for_training(
-    trained: PyTree, model: Model
-) -> Iterator[tuple[Callable[[PyTree], PyTree], bool, ValueError]]:
-    """How to select each kind, whether a rightly frozen one is always read, and its error."""
-    if isinstance(trained, Mapping) and "params" in trained and "batch_stats" in trained:
-        yield operator.itemgetter("batch_stats"), True, _refusal(_STATISTICS, _LINEN)
-    yield partial(_nodes, kind="flax.BatchStat"), True, _refusal(_STATISTICS, _NNX)
-    names = sorted({type(each).__name__ for each in _buffers(trained) if jax.tree.leaves(each)})
-    yield _buffers, False, _refusal(f"a {' and a '.join(names)}, {_AS_A_PARAM}", _NNX)
-    yield partial(_nodes, kind="equinox.State"), False, _refusal(_STATISTICS, _EQUINOX)
-    if not model.batched:
-        yield partial(_nodes, kind="equinox.StateIndex"), False, _refusal(_STATISTICS, _EQUINOX)
-
-
-def _buffers(tree: PyTree) -> list[Any]:
-    variables = _nodes(_nodes(tree, "flax.Module"), "flax.Variable")
-    return [x for x in variables if not _is(x, "flax.Param") and not _is(x, "flax.BatchStat")]
-
-
-def _reads_own_keys(params: PyTree, losses: Callable[[PyTree], Array]) -> bool:
-    def with_keys(flag: Array) -> Array:
-        return losses(_changed(params, "flax.RngKey", lambda key: jnp.where(flag, key, key)))
-
-    try:  # `vmap` raises if a result that is said not to be mapped depends on what is.
-        jax.eval_shape(jax.vmap(with_keys, out_axes=None), jax.ShapeDtypeStruct((1,), bool))
-    except Exception as error:
-        if _is(error, "flax.TraceContextError") or "out_axes" in str(error):
-            return True
-        raise
-    return False
-
-
-def _check_equinox_modes(params: PyTree, losses: Callable[[PyTree], Array], model: Model) -> None:
-    if _runs_in_training_mode(params, "equinox.BatchNorm", losses):
+    if not model.batched and _in_training_mode(losses, params, "equinox.BatchNorm"):
         raise _refusal("batch norm, which would see one row at a time", _EQUINOX)
-    if not model.takes_key and _runs_in_training_mode(params, "equinox.Dropout", losses):
+    if not model.random and _in_training_mode(losses, params, "equinox.Dropout"):
         raise _refusal(_ONE_MASK, _KEYED)
+    keys = _positions(params, "flax.RngKey")
+    if not keys and not buffers.positions:
+        return
+    try:
+        jax.eval_shape(lambda: losses(params))
+    except Exception as error:
+        if not _is(error, *_MUTATION_ERRORS):
+            raise
+        raise (buffers.refusal if buffers.positions else _refusal(_ONE_MASK, _NNX)) from error
+    # Batch norm ignores its stored statistics in training mode, and dropout reads its key.
+    if buffers.statistics and not _reads(
+        lambda trained: losses(model.untrained.merge(trained)), trained, buffers.statistics
+    ):
+        raise buffers.refusal
+    if keys and _reads(losses, params, keys):
+        raise _refusal(_ONE_MASK, _NNX)
+
+
+def _reads(function: Callable[[PyTree], Array], tree: PyTree, positions: list[int]) -> bool:
+    """Whether `function(tree)`, which must trace without error, depends on any of these leaves."""
+    leaves, structure = jax.tree.flatten(tree)
+
+    def with_mapped_leaves(flag: Array) -> Array:
+        mapped = [jnp.where(flag, x, x) if i in positions else x for i, x in enumerate(leaves)]
+        return function(structure.unflatten(mapped))
+
+    try:  # `vmap` raises if a result with `out_axes=None` depends on a mapped value.
+        jax.eval_shape(jax.vmap(with_mapped_leaves, out_axes=None), jax.ShapeDtypeStruct([1], bool))
+    except ValueError:
+        return True
+    return False
 
 
 class _FlagWasRead(Exception):
     pass
 
 
-class _Tripwire:
+class _WatchedFlag:
     """Stands in for a layer's `inference=False`, which a loss may override or never reach."""
 
     def __bool__(self) -> bool:
         raise _FlagWasRead
 
 
-def _runs_in_training_mode(params: PyTree, kind: str, losses: Callable[[PyTree], Array]) -> bool:
+def _in_training_mode(losses: Callable[[PyTree], Array], params: PyTree, kind: str) -> bool:
+    """Whether the loss calls an Equinox layer of this kind with `inference=False`."""
     if not any(layer.inference is False for layer in _nodes(params, kind)):
         return False
-    wired = _changed(params, kind, lambda leaf: _Tripwire() if leaf is False else leaf)
+    (leaves, structure), positions = jax.tree.flatten(params), _positions(params, kind)
+    watched = [_WatchedFlag() if x is False and i in positions else x for i, x in enumerate(leaves)]
     try:
-        jax.eval_shape(lambda: losses(wired))
+        jax.eval_shape(lambda: losses(structure.unflatten(watched)))
     except _FlagWasRead:
         return True
     return False
@@ -157,24 +161,21 @@ def _refusal(what: str, call: str) -> ValueError:
     return ValueError(f"params holds {what}. Call fit like this:\n{call}")
 
 
-def _two_rows(leaf: Array) -> Array:
-    return jnp.zeros((2, *leaf.shape[1:]), leaf.dtype)
-
-
-def _is(node: Any, kind: str) -> bool:
-    """Whether `node` is an instance of `kind`, a package's name and one of its classes'."""
+def _is(node: Any, *kinds: str) -> bool:
+    """Whether `node` is an instance of one of `kinds`, each written as "package.Class"."""
     bases = type(node).__mro__
-    return any(f"{base.__module__.partition('.')[0]}.{base.__name__}" == kind for base in bases)
+    return any(f"{base.__module__.partition('.')[0]}.{base.__name__}" in kinds for base in bases)
 
 
-def _nodes(tree: PyTree, kind: str) -> list[Any]:
-    return [node for node in jax.tree.leaves(tree, lambda x: _is(x, kind)) if _is(node, kind)]
+def _nodes(tree: PyTree, *kinds: str) -> list[Any]:
+    return [x for x in jax.tree.leaves(tree, lambda node: _is(node, *kinds)) if _is(x, *kinds)]
 
 
-def _changed(tree: PyTree, kind: str, change: Callable[[Any], Any]) -> PyTree:
-    """`tree` with `change` applied to the leaves under each node of this kind."""
+def _numbered(tree: PyTree) -> PyTree:
+    """The tree with each leaf replaced by its position among the leaves."""
+    structure = jax.tree.structure(tree)
+    return jax.tree.unflatten(structure, range(structure.num_leaves))
 
-    def visit(node: Any) -> Any:
-        return jax.tree.map(change, node) if _is(node, kind) else node
 
-    return jax.tree.map(visit, tree, is_leaf=lambda node: _is(node, kind))
+def _positions(tree: PyTree, kind: str) -> list[int]:
+    return jax.tree.leaves(_nodes(_numbered(tree), kind))

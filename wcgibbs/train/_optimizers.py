@@ -16,6 +16,12 @@ from optax import contrib
 from wcgibbs._core.pytree import PyTree, exportable, select
 
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+_WRAPPERS = optax.LookaheadState, contrib.SAMState
+_WRAPPER_RULES = (
+    "lookahead and sam do not pass the objective on, so they cannot be combined with an optimizer "
+    "that needs it, such as lbfgs, a line search, polyak_sgd, momo, reduce_on_plateau or sophia. "
+    "Use lookahead once, as the outermost wrapper, and with sam only in transparent mode"
+)
 
 
 @exportable
@@ -56,12 +62,8 @@ def first_iterate(optimizer: optax.GradientTransformation, params: PyTree) -> It
             "fit does not take dpsgd or differentially_private_aggregate: they need one gradient a "
             "row, and in the worst case every row's weight depends on the others"
         )
-    wrapped = _parts(state, (optax.LookaheadState, contrib.SAMState))
-    if wrapped and _parts(state, (*_LINE_SEARCHES, contrib.HutchinsonState)):
-        raise ValueError(
-            "lookahead and sam do not pass the objective on, so they cannot be combined with "
-            "lbfgs, a line search or sophia"
-        )
+    if _parts(state, _WRAPPERS) and _parts(state, (*_LINE_SEARCHES, contrib.HutchinsonState)):
+        raise ValueError(_WRAPPER_RULES)
     if _parts(state, optax.LookaheadState):
         if isinstance(params, optax.LookaheadParams):
             raise ValueError("with lookahead, pass the plain params: fit makes the LookaheadParams")
@@ -94,19 +96,7 @@ def next_iterate(
     grads: PyTree,
     objective: Callable[[PyTree], Array],
 ) -> Iterate:
-    updates, state = updates_at(optimizer, iterate, value, grads, objective)
-    return _cast_like(Iterate(optax.apply_updates(iterate.moved, updates), state), iterate)
-
-
-@_mixing_dtypes()
-def updates_at(
-    optimizer: optax.GradientTransformation,
-    iterate: Iterate,
-    value: Array,
-    grads: PyTree,
-    objective: Callable[[PyTree], Array],
-) -> tuple[PyTree, Any]:
-    """And the next state. A line search raises on an unknown keyword, and so does `sam`."""
+    """One update. Each optimizer gets only its own keywords, as some raise on an unknown one."""
     state = iterate.state
     ascent = optax.tree.conj(grads)  # For complex parameters, JAX's gradient is its conjugate.
     extras: dict[str, Any] = {"value": value, "grad": ascent, "value_fn": objective}
@@ -117,7 +107,19 @@ def updates_at(
     if _parts(state, contrib.SAMState):
         extras = {"grad_fn": lambda params, _: optax.tree.conj(jax.grad(objective)(params))}
     update = optax.with_extra_args_support(optimizer).update
-    return update(ascent, state, iterate.moved, **extras)
+    try:
+        updates, state = update(ascent, state, iterate.moved, **extras)
+    except (AttributeError, TypeError, ValueError) as error:
+        # Some optimizers, such as polyak_sgd, have no state that would show what they need.
+        if _parts(state, _WRAPPERS):
+            raise ValueError(f"{_WRAPPER_RULES}. The update failed with: {error}") from error
+        if isinstance(error, TypeError) and "keyword" in str(error):
+            raise ValueError(
+                f"fit passes {', '.join(extras)} to the optimizer. Each of its parts must accept "
+                f"those, pass them on and need no others, but the update failed with: {error}"
+            ) from error
+        raise
+    return _cast_like(Iterate(optax.apply_updates(iterate.moved, updates), state), iterate)
 
 
 def value_and_grad_at(

@@ -16,10 +16,11 @@ from wcgibbs.train._parameters import Untrained
 from wcgibbs.train._validation import Answer
 
 ADVICE = {
-    Status.NONFINITE: "a loss was not finite, and the run ended with the last parameters that "
-    "gave a finite objective: lower the learning rate, clip the gradients, or look for NaN in "
-    "the data, its weights and the held-out rows",
-    Status.INFEASIBLE: "gamma is negative, so the parameters were left as they came",
+    Status.NONFINITE: "a loss was not finite or its worst case could not be solved, so the run "
+    "ended with the last parameters that gave a finite objective: lower the learning rate, clip "
+    "the gradients, use float64, or look for NaN in the data, its weights and the held-out rows",
+    Status.INFEASIBLE: "gamma is negative, or the optimizer changed a module's batch statistics or "
+    "other buffers: use a gamma of at least 0, and pass buffers as state",
     Status.DIVERGED: "the objective ended far above where it began: lower the learning rate, or "
     "clip the gradients",
 }
