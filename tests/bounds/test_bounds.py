@@ -272,12 +272,24 @@ def test_corollary_4_bounds_the_change_of_training_risk_with_the_sample_size(x64
     assert 0.01 < abs(few_risk - many_risk) <= bound
 
 
-def test_remarks_1_and_3_the_average_and_individual_bounds_agree_for_a_symmetric_algorithm(x64):
+def test_remarks_1_to_3_the_average_and_individual_bounds_agree_for_a_symmetric_algorithm(x64):
     rng = np.random.default_rng(0)
     table, _ = gibbs_on_samples(3, rng.random((4, 3)), rng.dirichlet(np.ones(3)))
-    expected = [transport(table[0]), np.sqrt(2 * kl(table[0], product_of(table[0])))]
+    joint, product = table[0], product_of(table[0])
+    expected = [transport(joint), abs(joint - product).sum() / 2, np.sqrt(2 * kl(joint, product))]
     for individual in (False, True):
-        kinds = bounds.wasserstein, bounds.kl
-        close(
-            [f(joint_of(table, MODELS), 1.0, individual=individual) for f in kinds], expected, 1e-9
-        )
+        kinds = bounds.wasserstein, bounds.total_variation, bounds.kl
+        found = [f(joint_of(table, MODELS), 1.0, individual=individual) for f in kinds]
+        close(found, expected, 1e-9)
+
+
+def test_the_bounds_that_run_on_the_host_say_so_when_traced():
+    table, loss = np.full((1, 4, 3), 1 / 12), np.zeros((4, 3))
+    for function, argument in [
+        (lambda joint: bounds.wasserstein(joint, 1.0), joint_of(table, np.outer(MODELS, [3, 4]))),
+        (lambda joint: bounds.compare(joint, loss), joint_of(table, MODELS)),
+        (lambda losses: bounds.supersample(losses, losses), loss),
+    ]:
+        with pytest.raises(ValueError, match="on the host"):
+            jax.eval_shape(function, argument)
+    close(jax.jit(bounds.mutual_information)(2.0, 0.5, 100), 0.1, 1e-6)

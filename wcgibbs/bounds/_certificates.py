@@ -61,6 +61,9 @@ def worst_case_risk(
     model must not depend on them. The bound is the worst case around a law that the sample shows
     to have a heavier tail than $P$, and it is rounded up.
 
+    The number of rows must be fixed beforehand. A bound that is computed again as rows arrive fails
+    more often than `level` allows: to look $m$ times, use a level of $1 - 0.05 / m$.
+
     Args:
         losses: One loss a row. One outside the range raises `ValueError`, or gives NaN if traced.
         gamma: The radius of the shift. At 0 the bound is on the population's mean loss.
@@ -112,7 +115,7 @@ def pac_bayes(
     *,
     level: Annotated[ArrayLike, ""] = 0.95,
 ) -> Annotated[Array, "..."]:
-    r"""The PAC-Bayes-kl bound on the population risk of a model drawn from a posterior.
+    r"""The PAC-Bayes-kl bound on a posterior's population risk, averaged over its models.
 
     For losses in $[0, 1]$ it is the largest $R$ with
 
@@ -121,7 +124,8 @@ def pac_bayes(
 
     where $\mathrm{kl}(q, r)$ is the KL between coins of those two biases. With probability `level`
     over $n$ independent rows it holds for all posteriors at once, so a posterior may be trained on
-    it. The prior must not depend on those rows: train it on others.
+    it. The prior must not depend on those rows: train it on others. The bound does not cover
+    one model drawn from the posterior, whose risk can be far above the average.
 
     It is rounded up, and has implicit derivatives of every order. At a `train_risk` of 0 the slope
     in it, truly infinite, is kept finite so that the chain rule makes no NaN.

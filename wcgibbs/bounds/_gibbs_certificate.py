@@ -46,7 +46,8 @@ class GibbsCertificate(Checked):
     """The result of `gibbs_certificate`.
 
     Attributes:
-        risk: The bound on the risk of a model drawn from `posterior`, under any shift within gamma.
+        risk: The bound on the risk averaged over `posterior`, under any shift within gamma. It does
+            not cover one model drawn from `posterior`.
         lam: The posterior's temperature.
         posterior: The Gibbs posterior of least bound. It is the same at every gamma.
         kl: Its KL from the prior.
@@ -99,7 +100,7 @@ def gibbs_certificate(
 
     No posterior of another form has a lower bound. The certificate is the worst case, within
     `gamma`, of a coin of bias $R$. With probability `level` over $n$ independent rows, no shift of
-    the population within `gamma` takes the mean loss of a model drawn from $Q$ past it.
+    the population within `gamma` takes the risk, averaged over the models of $Q$, past it.
 
     **From a `gibbs_smc` sample, Monte Carlo error is not covered.** The particles are reweighted to
     the best of the temperatures that keep half of their effective size. If `lam` comes back far
