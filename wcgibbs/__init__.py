@@ -8,10 +8,8 @@ if not _cli.is_starting():
     from wcgibbs import balls, bounds, plot, train
     from wcgibbs._audit.audit import audit
     from wcgibbs._audit.certificate import CertifiedCurve
-    from wcgibbs._audit.compare import compare_models
-    from wcgibbs._audit.comparison import ModelComparison
-    from wcgibbs._audit.curves import AuditCurve, IntervalCurve
-    from wcgibbs._audit.findings import ColumnSummary, Group, Row, Slice
+    from wcgibbs._audit.comparison import ModelComparison, compare_models
+    from wcgibbs._audit.findings import AuditCurve, ColumnSummary, Group, IntervalCurve, Row, Slice
     from wcgibbs._audit.result import Audit
     from wcgibbs._core.status import Status
     from wcgibbs._generalization.attribution import Cell, GapAttribution, attribute_gap

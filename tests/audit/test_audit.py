@@ -8,7 +8,7 @@ import pytest
 
 import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case
-from wcgibbs._audit import programs
+from wcgibbs._audit import solver
 
 SIZE = 5000
 RNG = np.random.default_rng(0)
@@ -163,7 +163,7 @@ def test_subnormal_losses_are_not_flushed_to_zero():
 
 
 def test_an_audit_runs_on_the_first_cpu_whatever_the_default_device(monkeypatch):
-    devices, compiled = set(), programs._compiled
+    devices, compiled = set(), solver._compiled
 
     def spy(*which):
         def call(*arguments):
@@ -173,7 +173,7 @@ def test_an_audit_runs_on_the_first_cpu_whatever_the_default_device(monkeypatch)
 
         return call
 
-    monkeypatch.setattr(programs, "_compiled", spy)
+    monkeypatch.setattr(solver, "_compiled", spy)
     with jax.default_device(jax.devices()[1]):
         wg.audit([0, 1, 3], gammas=[0.2], limit=2)
     assert devices == {jax.devices("cpu")[0]}

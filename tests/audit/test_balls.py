@@ -8,7 +8,7 @@ from scipy import optimize, special, stats
 
 import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case
-from wcgibbs._audit import programs
+from wcgibbs._audit import solver
 
 RNG = np.random.default_rng(0)
 SIZE = 200
@@ -67,8 +67,8 @@ def test_radii_at_which_the_ball_is_empty():
         wg.audit(LOSSES, gammas=[0.1], ball=ball)
 
 
-def test_one_program_serves_every_row_count(monkeypatch):
-    shapes, compiled = set(), programs._compiled
+def test_row_counts_share_a_few_programs(monkeypatch):
+    shapes, compiled = set(), solver._compiled
 
     def spy(function, quickly):
         def call(ball, *arrays):
@@ -77,11 +77,12 @@ def test_one_program_serves_every_row_count(monkeypatch):
 
         return call
 
-    monkeypatch.setattr(programs, "_compiled", spy)
-    for size in (40, 257, 30_000, 33_000):
+    monkeypatch.setattr(solver, "_compiled", spy)
+    for size in (40, 256, 4097, 30_000):
         losses = RNG.lognormal(size=size)
         risk, beta, weights = numpy_worst_case(losses, 0.2)
-        report = wg.audit(losses, gammas=[0.2], limit=risk, by={"g": np.arange(size) % 400})
+        report = wg.audit(losses, gammas=[0.2], limit=risk, by={"g": np.arange(size) % 100})
         close([*report.curve.risk, *report.curve.beta, report.gamma], [risk, beta, 0.2], 1e-8)
         close(report.weights, weights, 1e-7)
-    assert len(shapes) == 1
+    # A solve and its inverse at each of two padded sizes, and the gradient at the smaller.
+    assert len(shapes) == 5

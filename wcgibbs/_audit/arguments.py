@@ -1,11 +1,14 @@
-"""Checks what `audit` and `compare_models` are given."""
+"""Checks the arguments of `audit` and `compare_models`.
+
+Rows of weight 0 are dropped here. The mask `live` marks the rows of the input that are kept.
+"""
 
 from typing import Any
 
 import jax
 import numpy as np
 
-from wcgibbs._audit.programs import map_rows
+from wcgibbs._audit.solver import map_rows
 from wcgibbs._inputs.arrays import (
     ArrayLike,
     as_array,
@@ -20,13 +23,13 @@ from wcgibbs._inputs.limits import require_within
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs.balls import Ball
 
-_GAMMAS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-_BOOTSTRAP_ROWS = 400_000  # What the replicates of one radius cost, in rows.
+_DEFAULT_GAMMAS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+_BOOTSTRAP_ROWS = 400_000  # The bootstrap at one radius costs as much as solving this many rows.
 _MAX_WORK = 10**10
 
 
-def as_gammas(gammas: ArrayLike | None, rows: int) -> np.ndarray:
-    gammas = as_array(_GAMMAS if gammas is None else gammas, "gammas")
+def as_report_gammas(gammas: ArrayLike | None, rows: int) -> np.ndarray:
+    gammas = as_array(_DEFAULT_GAMMAS if gammas is None else gammas, "gammas")
     require_within(
         gammas.size * (rows + _BOOTSTRAP_ROWS),
         _MAX_WORK,
@@ -49,40 +52,41 @@ def as_limit(limit: ArrayLike | None) -> float | None:
 
 
 def as_weights(weights: ArrayLike | None, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows have weight, and theirs over the largest, so that the unit does not matter."""
+    """The mask `live`, and those rows' weights divided by the largest, whatever their unit."""
     if weights is None:
         return np.ones(size, bool), np.broadcast_to(1.0, size)
     weights = as_rows(weights, "weights")
-    require_shape(weights, (size,), "weights", "one entry a loss")
-    if not np.isfinite(weights).all():
-        as_finite_rows(np.where(np.isfinite(weights), 0, weights), "weights")  # Names the rows.
+    require_shape(weights, (size,), "weights", "one entry for each loss")
+    # This names any rows that are NaN or inf. Finite weights are hidden from its float32 limit.
+    as_finite_rows(np.where(np.isfinite(weights), 0, weights), "weights")
     relative = np.exp(log_of_weights(weights, "weights", np.float64))
     live = relative / relative.sum() > 0
     return live, relative[live]
 
 
 def live_losses(losses: np.ndarray, name: str, live: np.ndarray) -> np.ndarray:
+    """The live rows' losses. Any that is not finite is refused by its row number in the input."""
     if live.all():
         return as_finite_rows(losses, name)
     return as_finite_rows(np.where(live, losses, 0), name)[live]
 
 
 def live_ball(ball: Ball | None, live: np.ndarray) -> Ball:
-    """The ball around the rows that have weight."""
+    """The ball, with any arrays of its own cut down to the live rows."""
     with jax.transfer_guard("allow"):
         ball = map_rows(lambda rows: rows[live], as_ball(ball, live.shape, padded=True))
         return as_ball(ball, (int(live.sum()),))
 
 
 def live_labels(values: Any, name: str, live: np.ndarray) -> Coded:
-    """A column's sorted labels, and their codes on the rows that have weight."""
+    """A column's sorted labels, and the live rows' codes."""
     codes, labels = as_labels(values, name, len(live))
     codes, labels = encode(Coded(codes[live], labels))
     return Coded(codes.astype(np.min_scalar_type(-len(labels) - 1)), labels)
 
 
 def as_clusters(cluster: Any, live: np.ndarray) -> np.ndarray | None:
-    """Each row's cluster, numbered from 0."""
+    """Each live row's cluster, numbered from 0."""
     if cluster is None:
         return None
     codes, labels = live_labels(cluster, "cluster", live)
@@ -98,7 +102,7 @@ def as_clusters(cluster: Any, live: np.ndarray) -> np.ndarray | None:
 
 
 def columns_of(table: Any, name: str) -> dict[str, Any]:
-    """The columns of a table, by name; none for None."""
+    """The columns of a frame, a mapping or one named column, by name."""
     if table is None:
         return {}
     series = as_series(table)

@@ -10,10 +10,8 @@ import numpy as np
 
 from wcgibbs._audit import arguments, bootstrap, caveats, groups, shift
 from wcgibbs._audit.certificate import as_loss_range, certify
-from wcgibbs._audit.curves import AuditCurve, IntervalCurve
 from wcgibbs._audit.features import OTHER, Feature, as_feature
-from wcgibbs._audit.findings import Row, Slice
-from wcgibbs._audit.programs import is_by_row
+from wcgibbs._audit.findings import AuditCurve, IntervalCurve, Row, Slice
 from wcgibbs._audit.result import Audit
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.slices import find_slices
@@ -49,22 +47,23 @@ def audit(
 
     $$\max_{q \in \text{ball}(p, \gamma)} \sum_i q_i \ell_i.$$
 
-    It runs on the host, and in float64 whether or not JAX has that enabled.
+    It runs on the host's CPU, and in float64 whether or not JAX has that enabled.
 
     Args:
-        losses: One finite loss a row, from any framework, on rows held out from training.
+        losses: One finite loss for each held-out row, from any framework.
         gammas: The radii to report; 0.001 to 1 by default.
         limit: A risk that must not be passed. The report then leads with the gamma that reaches it.
-        by: Column names mapped to one label a row; or a frame or a named column of pandas, Polars
-            or PyArrow. Labels are of any type. The columns are crossed, and missing is a label of
-            its own. Rows are matched by position, with a warning if pandas indexes disagree.
+        by: Column names, each mapped to one label for each row; or a frame or a named column of
+            pandas, Polars or PyArrow. Each combination of labels is a group. Labels are of any
+            type, and missing is a label of its own. Rows are matched by position, with a warning
+            if pandas indexes disagree.
         weights: Sampling weights. Rows of weight 0 are left out, whatever their loss.
         key: Seeds the bootstrap, the folds and the shuffles; a fixed seed by default.
         ball: One of `wcgibbs.balls`; KL by default.
-        shift_in: Columns, given as for `by`, that are numeric or categorical and may have missing
-            values. The report adds the risk when only their law shifts, and slices of high loss.
-            It needs the `shift` extra.
-        cluster: One label a row, such as a user's id. Rows that share one may be dependent.
+        shift_in: Columns of numbers, dates or labels, given as for `by`. They may have missing
+            values. The report adds the risk when only their distribution shifts, and slices of
+            high loss. It needs the `shift` extra.
+        cluster: One label for each row, such as a user's id. Rows that share one may be dependent.
         progress: Whether to show a bar; by default on long work in a terminal or notebook.
         loss_range: The least and the largest loss that can occur, such as `(0, 1)`. The report adds
             a certificate, as from `bounds.worst_case_risk`. It is refused with unequal `weights`,
@@ -87,7 +86,7 @@ def audit(
         | {f"shift_in[{name!r}]": column for name, column in shift_in.items()}
     )
     losses = as_rows(losses, "losses")
-    gammas, limit = arguments.as_gammas(gammas, len(losses)), arguments.as_limit(limit)
+    gammas, limit = arguments.as_report_gammas(gammas, len(losses)), arguments.as_limit(limit)
     live, weights = arguments.as_weights(weights, len(losses))
     kept, ball = arguments.live_losses(losses, "losses", live), arguments.live_ball(ball, live)
     clusters = arguments.as_clusters(cluster, live)
@@ -111,20 +110,20 @@ def audit(
             warn(sentence, stacklevel=2)
         sample = Sample(kept, weights, ball)
         counts = bootstrap.draw_counts(units, generator)
-        for_groups, for_features = generator.spawn(2)  # So that neither table changes the other's.
+        for_groups, for_features = generator.spawn(
+            2
+        )  # `by` and `shift_in` do not affect each other.
         bar.update()
 
         found = bootstrap.estimate(sample, gammas, units, counts, bar.update)
         breaking = None if limit is None else sample.breaking_gamma(limit)
-        if breaking is not None and np.isnan(breaking):
-            raise RuntimeError("the solver failed to find the gamma at which the risk is limit")
         focus = _focus(found.curve, breaking)
         at_focus = sample.worst_case(focus)
-        if np.isnan(at_focus.risk):  # The limit is passed where the ball is only just not empty.
+        if np.isnan(at_focus.risk):  # The ball is on the edge of being empty at that radius.
             at_focus = sample.worst_case(focus := _focus(found.curve, None))
         shares = sample.row_weights(at_focus)
-        warnings += caveats.of_curve(sample, found, units, (focus, at_focus))
-        warnings += caveats.of_units(units, found.exact)
+        warnings += caveats.about_curve(sample, found, units, (focus, at_focus))
+        warnings += caveats.about_units(units, found.exact)
         certificate = None if ends is None else certify(kept, ends, ball, gammas, limit)
         bar.update()
 
@@ -133,7 +132,7 @@ def audit(
             grouping = groups.describe(
                 columns, sample, units.clusters, shares, gammas, focus, for_groups
             )
-            warnings += caveats.of_groups(grouping.groups, ball)
+            warnings += caveats.about_groups(grouping.groups, ball)
             warnings += ordered_label_warnings(columns, "name the column in shift_in, not in by")
             bar.update(len(columns))
         feature_curve = None
@@ -158,8 +157,8 @@ def audit(
         heaviest_rows=[Row(int(i), float(losses[i]), float(worst[i])) for i in _heaviest(worst)],
         weights=worst,
         warnings=warnings,
-        ball=caveats.name_of(ball),
-        clusters=None if units.clusters is None else int(units.clusters.max()) + 1,
+        ball=ball._name,
+        clusters=units.num_clusters,
         columns=grouping.columns,
         shuffled_group_risk=grouping.shuffled,
         shift_in=list(shift_in),
@@ -178,7 +177,7 @@ def _focus(curve: AuditCurve, breaking: float | None) -> float:
 
 
 def _heaviest(worst: np.ndarray) -> np.ndarray:
-    """The rows with most mass. Ties go by position."""
+    """The rows with most mass. Among equals, the earlier row comes first."""
     count = min(_HEAVIEST_ROWS, int(np.count_nonzero(worst)))
     rows = np.flatnonzero(worst >= np.partition(worst, -count)[-count])
     return rows[np.argsort(-worst[rows], kind="stable")[:count]]
@@ -194,7 +193,7 @@ def _shift_in(
     tick: Callable[[], object],
 ) -> tuple[IntervalCurve | None, list[Slice], list[str]]:
     """The curve when only the features shift, their slices, and the warnings on both."""
-    if len(sample.shares) < shift.LEAST_ROWS or units.blocks < shift.LEAST_UNITS:
+    if len(sample.shares) < shift.LEAST_ROWS or units.bundles < shift.LEAST_UNITS:
         raise ValueError(
             f"shift_in needs at least {shift.LEAST_ROWS} rows with weight, in {shift.LEAST_UNITS} "
             "clusters if there are any, to find a shift on some and measure it on others: use by"
@@ -207,7 +206,7 @@ def _shift_in(
     ]
     slices = find_slices(features, sample, units, live, generator)
     tick()
-    if is_by_row(sample.ball):
+    if sample.ball._per_row:
         return None, slices, [*warnings, caveats.left_out("the shift_in columns", sample.ball)]
     found, too_few = shift.feature_curve(features, sample, curve, units, generator, tick)
-    return found, slices, warnings + caveats.of_features(found.gamma, too_few, units)
+    return found, slices, warnings + caveats.about_features(found.gamma, too_few, units)

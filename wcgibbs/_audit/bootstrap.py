@@ -1,35 +1,33 @@
-"""A worst-case curve with its intervals, by a bootstrap whose solves do not grow with the rows.
-
-A replicate redraws the blocks of `Units`, and is solved on the means of strata of the losses.
-"""
+"""Estimates a worst-case curve, with 95% intervals from a bootstrap or from a count of errors."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from wcgibbs._audit import programs
-from wcgibbs._audit.curves import AuditCurve
+from wcgibbs._audit.findings import AuditCurve
 from wcgibbs._audit.intervals import Noise, percentile_margins, rate_interval, two_outcomes
 from wcgibbs._audit.sample import Sample
-from wcgibbs._audit.strata import strata
+from wcgibbs._audit.solver import SMALL, Solver
 from wcgibbs._audit.units import Units
 from wcgibbs._core.status import Status
 from wcgibbs.balls import KL
 
-REPLICATES = 400
+_REPLICATES = 400
 
 
 class Estimate(NamedTuple):
+    """One model's curve. The `noise` is all zero if the bootstrap was not needed."""
+
     curve: AuditCurve
     noise: Noise
-    exact: bool  # Whether the intervals come from a count of errors, and not from the replicates.
+    exact: bool  # Whether the intervals come from a count of errors, and not from the bootstrap.
 
 
 def draw_counts(units: Units, generator: np.random.Generator) -> np.ndarray:
-    """How often each replicate holds each block."""
-    even = np.full(units.blocks, 1 / units.blocks)
-    return generator.multinomial(units.blocks, even, REPLICATES).astype(float)
+    """How many copies of each bundle of rows are in each bootstrap replicate."""
+    even = np.full(units.bundles, 1 / units.bundles)
+    return generator.multinomial(units.bundles, even, _REPLICATES).astype(float)
 
 
 def estimate(
@@ -40,82 +38,101 @@ def estimate(
     tick: Callable[[], object],
     paired: bool = False,
 ) -> Estimate:
-    """The curve and its noise. Models are `paired` by sharing `units` and `counts`."""
-    ends = _from_error_count(sample, gammas, units)
+    """Estimates the curve, and calls `tick` after each radius.
+
+    Pass `paired` if the noise is needed for a comparison with another model on the same `counts`.
+    """
+    ends = _ends_from_error_count(sample, gammas, units)
     exact = ends is not None
-    counts = counts[:0] if exact and not paired else counts
-    replicate = (_linearised if programs.is_by_row(sample.ball) else _resolved)(
-        sample, units, counts
-    )
+    noise_at = _first_order_noise if sample.ball._per_row else _bootstrap_noise
+    resample = None if exact and not paired else noise_at(sample, units, counts)
     found = []
     for gamma in gammas:
         worst = sample.worst_case(gamma)
-        found.append((*worst[:3], sample.effective_rows(worst), *replicate(gamma)))
+        found.append(
+            (
+                *worst[:3],
+                sample.effective_rows(worst),
+                *(resample(gamma) if resample else (0, 0, 0)),
+            )
+        )
         tick()
-    risk, beta, status, effective, *noise = map(np.array, zip(*found, strict=True))
+    risk, beta, status, effective, *parts = map(np.array, zip(*found, strict=True))
     if (status == Status.INFEASIBLE).all():
-        least = sample.breaking_gamma(-np.inf)
+        least = sample.least_feasible_gamma()
         remedy = f"use gammas above {least:.4g}" if least < np.inf else "no shift meets its targets"
         raise ValueError(f"ball is empty at every one of gammas: {remedy}")
-    risk, beta = sample.as_loss(risk), sample.scale * beta
-    noise = Noise(*(sample.scale * x.T for x in noise))
+    noise = Noise(*(sample.scale * x.T for x in parts))
     if ends is None:
         ends = risk + percentile_margins(noise, units)
-        ends[0] = np.maximum(ends[0], sample.as_loss(sample.values.min()))
+        ends[0] = np.maximum(ends[0], sample.as_loss(sample.extremes[0]))
     low, high = np.where(np.isnan(risk), np.nan, ends)
     return Estimate(AuditCurve(gammas, risk, beta, status, low, high, effective), noise, exact)  # type: ignore[arg-type]
 
 
-Replicate = Callable[[float], Noise]
+def _bootstrap_noise(sample: Sample, units: Units, counts: np.ndarray) -> Callable[[float], Noise]:
+    """Returns a function that solves every replicate at a radius.
 
-
-def _resolved(sample: Sample, units: Units, counts: np.ndarray) -> Replicate:
-    starts = strata(len(sample.values), programs.SMALL)
+    The sorted losses are first cut into a few strata, and each stratum is replaced by its mean, so
+    that the cost of a replicate does not grow with the number of rows.
+    """
+    starts = _strata(len(sample.values))
     size = len(starts)
     masses = np.add.reduceat(sample.masses, starts)
     means = np.add.reduceat(sample.masses * sample.values, starts) / masses
     stratum_of = np.repeat(np.arange(size), np.diff(starts, append=len(sample.values)))
-    cells = stratum_of[sample.atom_of] + units.block_of.astype(np.intp) * size
-    table = np.bincount(cells, sample.shares, units.blocks * size).reshape(-1, size)
-    weightings = np.vstack([masses, counts @ table])
+    cells = units.bundle_of.astype(np.intp) * size + stratum_of[sample.atom_of]
+    by_bundle = np.bincount(cells, sample.shares, units.bundles * size).reshape(-1, size)
+    solver, replicates = Solver(sample.ball, means, masses), counts @ by_bundle
 
     def at(gamma: float) -> Noise:
-        solved = programs.solve_lanes(
-            sample.ball, means, weightings, np.full(len(weightings), gamma)
-        )
-        # The risk is the mean of a function of the loss, whose slope is the worst case's density.
-        worst = np.exp(solved.log_weights[0] - solved.log_weights[0].max())
-        density = worst / worst.sum() / masses
-        level = np.append(0, np.cumsum(np.diff(means) * np.sqrt(density[1:] * density[:-1])))
-        # The first weighting is the data itself, so what the strata lose cancels.
-        return Noise(solved.risk[1:] - solved.risk[0], table @ (level - masses @ level), level[-1])
+        # Replicates are compared with the data's own strata, which cancels the error of pooling.
+        deviations = solver.risks(replicates, gamma) - solver.worst_case(gamma).risk
+        slopes = solver.gradient(gamma) / masses
+        return Noise(deviations, by_bundle @ slopes, np.ptp(slopes))
 
     return at
 
 
-def _linearised(sample: Sample, units: Units, counts: np.ndarray) -> Replicate:
-    """Where rows cannot be pooled, a replicate moves the risk by its blocks' influence."""
-    mass = counts @ units.totals(sample.shares)
+def _first_order_noise(
+    sample: Sample, units: Units, counts: np.ndarray
+) -> Callable[[float], Noise]:
+    """The same for a ball whose rows cannot be pooled. Replicates are taken to first order."""
+    replicate_masses = counts @ units.totals(sample.shares)
 
     def at(gamma: float) -> Noise:
-        by_row = programs.influence(sample.ball, sample.values, sample.masses, gamma)
-        influence = units.totals(by_row)
-        return Noise(counts @ influence / mass, influence, np.ptp(by_row / sample.masses))
+        by_row = sample.solver.gradient(gamma)
+        by_bundle = units.totals(by_row)
+        deviations = counts @ by_bundle / replicate_masses
+        return Noise(deviations, by_bundle, np.ptp(by_row / sample.masses))
 
     return at
 
 
-def _from_error_count(sample: Sample, gammas: np.ndarray, units: Units) -> np.ndarray | None:
-    """For a loss of two values, the worst cases at the ends of the error rate's own interval.
+def _strata(size: int) -> np.ndarray:
+    """The rank at which each stratum starts. Extreme losses matter most, so they stand alone."""
+    if size <= SMALL:
+        return np.arange(size)
+    steps = np.arange(1, SMALL // 2)
+    ranks = steps + np.geomspace(1, (size + 1) // 2 - len(steps), len(steps)).astype(int) - 1
+    return np.unique(np.concatenate([[0], ranks, size - ranks]))
 
-    The risk rises with the rate and depends on nothing else, so these cover whenever that does.
+
+def _ends_from_error_count(sample: Sample, gammas: np.ndarray, units: Units) -> np.ndarray | None:
+    """The ends of the intervals for a loss with only two values, or None for any other loss.
+
+    The worst-case risk then depends only on the error rate, and rises with it. So the worst cases
+    at the two ends of the rate's interval hold the truth whenever that interval does.
     """
-    ball, outcomes = sample.ball, two_outcomes(sample.as_loss(sample.values))
-    if outcomes is None or (programs.is_by_row(ball) and np.ptp(sample.values)):
+    ball, losses = sample.ball, sample.as_loss(sample.values)
+    if (outcomes := two_outcomes(losses)) is None:
         return None
-    ball = KL() if programs.is_by_row(ball) else ball  # Which holds every such ball.
-    errors = (sample.as_loss(sample.values) == outcomes[1])[sample.atom_of]
-    rates = np.repeat(rate_interval(errors, sample.shares, units), len(gammas))
-    masses = np.stack([1 - rates, rates], 1)
-    risks = programs.solve_lanes(ball, np.array([0.0, 1.0]), masses, np.tile(gammas, 2)).risk
-    return outcomes[0] + np.ptp(outcomes) * risks.reshape(2, -1)
+    if ball._per_row:  # Its risk also depends on which rows the errors are in.
+        if np.ptp(losses) or not ball._is_tilt:
+            return None
+        ball = KL()  # No row differs, so we allow for the worst: this ball holds the other.
+    rates = np.array(rate_interval((losses == outcomes[1])[sample.atom_of], sample.shares, units))
+    weightings = np.stack([1 - rates, rates], 1)
+    solver = Solver(ball, np.array([0.0, 1.0]), weightings[0])
+    risks = np.stack([solver.risks(weightings, gamma) for gamma in gammas], 1)
+    return outcomes[0] + np.ptp(outcomes) * risks

@@ -1,4 +1,4 @@
-"""An audit's certificate: `bounds.worst_case_risk` at each radius, by the audit's own programs."""
+"""An audit's certificate: the bound of `bounds.worst_case_risk` at each radius."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from wcgibbs._inputs.arrays import ArrayLike, as_finite_rows, require_shape
 from wcgibbs.balls import Ball
 
 _LEVEL = 0.95
-_SOLVER_ERROR = 2e-9  # As a share of the range. A `Sample` meets gamma to nine digits.
+_SOLVER_ERROR = 2e-9  # Added to each bound, as a share of the range, to cover the solver's error.
 _ONE_ROW_A_CLUSTER = (
     ". One row drawn at random from each cluster can be certified, but all clusters then count "
     "equally, however many rows they have: that risk can be far below the risk over rows"
@@ -57,21 +57,21 @@ def as_loss_range(
     clusters: np.ndarray | None,
     ball: Ball,
 ) -> tuple[float, float]:
-    """The range, if the audit can be certified. `weights` and `clusters` are of the `live` rows."""
+    """Checks the range, and that the audit can be certified. Only `losses` holds every row."""
     ends = as_finite_rows(loss_range, "loss_range")
     require_shape(ends, (2,), "loss_range", "the least and the largest loss that can occur")
     low, high = ends.tolist()
     if not low < high:
         raise ValueError(f"loss_range must rise, as in (0, 1); got ({low:g}, {high:g})")
     as_certifiable(ball)
-    uneven, bunched = np.ptp(weights) > 0, clusters is not None and np.bincount(clusters).max() > 1
-    if uneven or bunched:
+    uneven = np.ptp(weights) > 0
+    if uneven or (clusters is not None and np.bincount(clusters).max() > 1):
         raise ValueError(
             "a certificate needs rows drawn independently from the population, which rows with "
             f"{'unequal weights' if uneven else 'a shared cluster'} are not: leave out the range"
             + ("" if uneven else _ONE_ROW_A_CLUSTER)
         )
-    # A float32 loss at an end of the range has that end's rounding.
+    # A loss that was stored in float32 may lie just past the end of the range that it stands for.
     with np.errstate(over="ignore"):
         at_an_end = np.isin(losses, ends.astype(np.float32))
     require_in_range(np.where(live & ~at_an_end, losses, low), low, high, "losses")
@@ -85,6 +85,7 @@ def certify(
     gammas: np.ndarray,
     limit: float | None,
 ) -> CertifiedCurve:
+    """Solves the ball around a law whose losses are, with high probability, above the true ones."""
     low, high = loss_range
     band = band_of(len(losses), _LEVEL, losses.dtype)
     ascending = np.sort(losses).clip(low, high)
@@ -92,5 +93,6 @@ def certify(
     law = Sample(values[masses > 0], masses[masses > 0], ball)
     margin = _SOLVER_ERROR * (high - low) + 2 * np.spacing(max(abs(low), abs(high)))
     risk = np.minimum(np.asarray(law.curve(gammas).risk) + margin, high)
+    # No risk reaches a limit above the range, so such a limit needs no margin.
     breaking = None if limit is None else law.breaking_gamma(limit - margin * (limit <= high))
     return CertifiedCurve(loss_range, _LEVEL, gammas, risk, breaking)

@@ -1,22 +1,50 @@
-"""What a comparison of models finds, and how it prints."""
+"""Compares the worst-case curves of models that were scored on the same rows."""
+
+from __future__ import annotations
 
 import dataclasses
-import json
-from collections.abc import Hashable
-from typing import NamedTuple
+import itertools
+from collections.abc import Hashable, Mapping
+from typing import Annotated, Any, NamedTuple
+from warnings import warn
 
 import numpy as np
 
-from wcgibbs._audit.curves import AuditCurve, IntervalCurve, as_lists, interval_texts
-from wcgibbs._audit.stored import comparison_as_stored
-from wcgibbs._audit.wording import count_of, table_of
+from wcgibbs._audit import arguments, bootstrap, caveats, formats
+from wcgibbs._audit.findings import AuditCurve, IntervalCurve
+from wcgibbs._audit.intervals import effective_trials, percentile_margins, unseen_rate
+from wcgibbs._audit.sample import Sample
+from wcgibbs._audit.units import FEW_UNITS, Units, units_of
+from wcgibbs._inputs.arrays import (
+    ArrayLike,
+    Key,
+    Labels,
+    SupportsArray,
+    as_rows,
+    host_generator,
+    require_shape,
+)
+from wcgibbs._inputs.frames import index_warnings, named_columns
 from wcgibbs._inputs.labels import show
+from wcgibbs._inputs.limits import require_within
 from wcgibbs._report.blocks import Report, Table, digits_for
+from wcgibbs._report.progress import progress_bar
+from wcgibbs.balls import Ball
+
+_MOST_MODELS = 100
+_SCAN = np.append(0, np.geomspace(1e-3, 1, 13))  # Where to seek crossings, over the largest gamma.
+_FEW_ERRORS = 10
 
 
 class Pair(NamedTuple):
     difference: IntervalCurve
     crossings: list[float]
+
+
+class _Model(NamedTuple):
+    sample: Sample
+    estimate: bootstrap.Estimate
+    scanned: np.ndarray  # The risk at the radii between which crossings are sought.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +57,7 @@ class ModelComparison(Report):
         clusters: How many clusters there are, or None without `cluster`.
         means: Each model's mean loss, by name.
         curves: Each model's curve, by name, with the fields of an audit's `curve`.
-        warnings: In words, where the figures mislead.
+        warnings: Sentences that say where the figures may mislead.
     """
 
     rows: int
@@ -41,11 +69,11 @@ class ModelComparison(Report):
     _pairs: dict[tuple[Hashable, Hashable], Pair]
 
     def difference(self, a: Hashable, b: Hashable) -> IntervalCurve:
-        """The worst-case risk of `a` less that of `b`, with paired 95% intervals.
+        """The worst-case risk of `a` minus that of `b`, with paired 95% intervals.
 
         Args:
             a: One model's name.
-            b: Another's.
+            b: Another model's name.
 
         Returns:
             The difference at each radius.
@@ -63,7 +91,7 @@ class ModelComparison(Report):
 
         Args:
             a: One model's name.
-            b: Another's.
+            b: Another model's name.
 
         Returns:
             The radii, rising.
@@ -88,18 +116,7 @@ class ModelComparison(Report):
             >>> found.to_dict()["curves"]["b"]["risk"]
             [1.0]
         """
-        return {
-            "rows": self.rows,
-            "ball": self.ball,
-            "clusters": self.clusters,
-            "means": {str(name): mean for name, mean in self.means.items()},
-            "curves": {str(name): as_lists(curve) for name, curve in self.curves.items()},
-            "differences": [
-                {"a": str(a), "b": str(b), **as_lists(difference), "crossings": list(crossings)}
-                for (a, b), (difference, crossings) in self._pairs.items()
-            ],
-            "warnings": list(self.warnings),
-        }
+        return formats.as_built_in(self._stored_fields())
 
     def to_json(self) -> str:
         """The fields of `to_dict` as strict JSON, with the conventions of `Audit.to_json`.
@@ -113,7 +130,17 @@ class ModelComparison(Report):
             >>> found.to_json()[:21]
             '{"format_version": 1,'
         """
-        return json.dumps(comparison_as_stored(self.to_dict()), allow_nan=False)
+        return formats.as_json(self._stored_fields())
+
+    def _stored_fields(self) -> dict[str, Any]:
+        differences = [
+            {"a": str(a), "b": str(b), **vars(difference), "crossings": crossings}
+            for (a, b), (difference, crossings) in self._pairs.items()
+        ]
+        fields = {
+            name: vars(self)[name] for name in ("rows", "ball", "clusters", "means", "curves")
+        }
+        return fields | {"differences": differences, "warnings": self.warnings}
 
     def _pair(self, a: Hashable, b: Hashable) -> Pair:
         for name in (a, b):
@@ -124,7 +151,7 @@ class ModelComparison(Report):
         if a == b:
             gammas = np.asarray(self.curves[a].gamma)
             return Pair(IntervalCurve(gammas, 0 * gammas, 0 * gammas, 0 * gammas), [])
-        other, crossings = self._pairs[b, a]
+        other, crossings = self._pairs[b, a]  # `0 - x` is used because `-x` would print as -0.
         return Pair(
             IntervalCurve(other.gamma, 0 - other.risk, 0 - other.high, 0 - other.low), crossings
         )
@@ -134,24 +161,20 @@ class ModelComparison(Report):
         others = [name for name in self.means if name != best]
         risks = np.array([curve.risk for curve in self.curves.values()])
         digits = digits_for(self.means[best], np.nanmax(abs(risks - self.means[best])))
-        gammas = [f"{x:.4g}" for x in self.curves[best].gamma]
-        rows = [["(mean)", *(f"{x:.{digits}g}" for x in self.means.values())]]
-        rows += [
-            [g, *(f"{x:.{digits}g}" for x in own)] for g, own in zip(gammas, risks.T, strict=True)
-        ]
+        rows = [["(mean)", *formats.number_texts(self.means.values(), digits)]]
+        for gamma, at_gamma in zip(self.curves[best].gamma, risks.T, strict=True):
+            rows.append([f"{gamma:.4g}", *formats.number_texts(at_gamma, digits)])
+        count = formats.count_text(self.rows, self.clusters)
         blocks: list[str | Table] = [
             " ".join(self._verdict(best, other) for other in others),
-            f"Worst-case risk over {count_of(self.rows, self.clusters)}, in the {self.ball} ball:",
+            f"Worst-case risk over {count}, in the {self.ball} ball:",
             Table(["gamma", *map(show, self.curves)], rows, ">" * (1 + len(self.curves))),
         ]
         for other in others:
-            difference = self.difference(other, best)
-            columns = {
-                "gamma": gammas,
-                "difference": [f"{x:.4g}" for x in difference.risk],
-                "95% interval": interval_texts(difference, 4),
-            }
-            blocks += [f"{show(other)} less {show(best)}, on the same rows:", table_of(columns)]
+            table = formats.table_of(
+                formats.curve_columns(self.difference(other, best), "difference", 4)
+            )
+            blocks += [f"{show(other)} less {show(best)}, on the same rows:", table]
         return blocks + [f"Warning: {warning}" for warning in self.warnings]
 
     def _verdict(self, a: Hashable, b: Hashable) -> str:
@@ -159,7 +182,7 @@ class ModelComparison(Report):
         wins = [(a, b, curve.high < 0), (b, a, curve.low > 0)]
         sentences = [
             f"{show(winner)} has a clearly lower worst-case risk than {show(loser)} "
-            f"{_where(curve.gamma, clear)}."
+            f"{_radii_text(curve.gamma, clear)}."
             for winner, loser, clear in wins
             if clear.any()
         ] or [f"The data do not tell {show(a)} from {show(b)} at any gamma shown."]
@@ -170,10 +193,147 @@ class ModelComparison(Report):
         return " ".join(sentences)
 
 
-def _where(gammas: np.ndarray, flags: np.ndarray) -> str:
+def _radii_text(gammas: np.ndarray, flags: np.ndarray) -> str:
     if flags.all():
         return "at every gamma shown"
     low, high = gammas[flags].min(), gammas[flags].max()
     if low < high and flags[(low <= gammas) & (gammas <= high)].all():
         return f"from gamma = {low:.4g} to {high:.4g}"
     return "at gamma = " + ", ".join(f"{x:.4g}" for x in gammas[flags])
+
+
+def compare_models(
+    losses: Mapping[str, Annotated[ArrayLike, "n"]] | SupportsArray,
+    *,
+    gammas: Annotated[ArrayLike, "radii"] | None = None,
+    ball: Ball | None = None,
+    weights: Annotated[ArrayLike, "n"] | None = None,
+    cluster: Annotated[Labels, "n"] | None = None,
+    key: Key | None = None,
+    progress: bool | None = None,
+) -> ModelComparison:
+    r"""Which model's worst-case risk is lower at each radius, and where the ranking flips.
+
+    Each model meets its own worst case, so two with losses $a$ and $b$ differ by
+
+    $$\max_{q \in \text{ball}} \sum_i q_i a_i - \max_{q \in \text{ball}} \sum_i q_i b_i.$$
+
+    All models are resampled on the same rows, so the interval of a difference is often far narrower
+    than the models' own intervals. It runs on the host.
+
+    Args:
+        losses: Each model's name mapped to its losses on the same rows, or a frame of them.
+        gammas: The radii to report; 0.001 to 1 by default.
+        ball: One of `wcgibbs.balls`; KL by default.
+        weights: Sampling weights. Rows of weight 0 are left out, whatever their loss.
+        cluster: One label for each row, such as a user's id. Rows that share one may be dependent.
+        key: Seeds the bootstrap; a fixed seed by default.
+        progress: Whether to show a bar; by default on long work in a terminal or notebook.
+
+    Returns:
+        A report of each model's curve and of each pair's difference.
+
+    Examples:
+        >>> import wcgibbs as wg
+        >>> comparison = wg.compare_models({"steady": [1.0, 1.2] * 50, "erratic": [0.0, 2.0] * 50})
+        >>> print(f"{comparison.crossings('steady', 'erratic')[0]:.4f}")
+        0.0062
+    """
+    given = dict(losses) if isinstance(losses, Mapping) else named_columns(losses, "losses")
+    if given is None or len(set(map(str, given))) < max(len(given), 2):
+        raise ValueError(
+            "losses must map two or more distinct names to losses, as in {'old': a, 'new': b}; got "
+            f"{type(losses).__name__ if given is None else list(given)}"
+        )
+    require_within(len(given), _MOST_MODELS, "models", "compare the best few")
+    titles = {name: f"losses[{name!r}]" for name in given}
+    warnings = index_warnings(
+        {titles[name]: own for name, own in given.items()}
+        | {"weights": weights, "cluster": cluster}
+    )
+    given = {name: as_rows(own, titles[name]) for name, own in given.items()}
+    size = len(next(iter(given.values())))
+    live, weights = arguments.as_weights(weights, size)
+    for name, own in given.items():
+        require_shape(own, (size,), titles[name], "since every model is scored on the same rows")
+        given[name] = arguments.live_losses(own, titles[name], live)
+    gammas, ball = arguments.as_report_gammas(gammas, size), arguments.live_ball(ball, live)
+    generator = host_generator(key)
+    clusters = arguments.as_clusters(cluster, live)
+    # The sum only sets the order in which rows are dealt. It is scaled so that it cannot overflow.
+    units = units_of(sum(x / 128 for x in given.values()), weights, clusters, generator)
+    counts = bootstrap.draw_counts(units, generator)
+    radii = np.union1d(gammas, _SCAN * gammas.max())
+    for sentence in warnings:
+        warn(sentence, stacklevel=2)
+
+    models: dict[Hashable, _Model] = {}
+    pairs: dict[tuple[Hashable, Hashable], Pair] = {}
+    steps = len(given) * (len(gammas) + 1) + len(given) * (len(given) - 1) // 2
+    with progress_bar(progress, "compare", steps) as bar:
+        for name, own in given.items():
+            sample = Sample(own, weights, ball)
+            found = bootstrap.estimate(sample, gammas, units, counts, bar.update, paired=True)
+            models[name] = _Model(sample, found, np.asarray(sample.curve(radii).risk))
+            warnings += [f"{show(name)}: {x}" for x in caveats.about_curve(sample, found, units)]
+            bar.update()
+        for (a, first), (b, second) in itertools.combinations(models.items(), 2):
+            difference, notes = _difference(first, second, given[a] != given[b], units)
+            pairs[a, b] = Pair(difference, _crossings(first, second, radii))
+            warnings += [f"{show(a)} less {show(b)}: {x}" for x in notes]
+            bar.update()
+    return ModelComparison(
+        len(weights),
+        ball._name,
+        units.num_clusters,
+        {name: model.sample.mean for name, model in models.items()},
+        {name: model.estimate.curve for name, model in models.items()},
+        warnings + caveats.about_units(units, False),
+        pairs,
+    )
+
+
+def _difference(
+    first: _Model, second: _Model, differ: np.ndarray, units: Units
+) -> tuple[IntervalCurve, list[str]]:
+    """The paired difference of two models' risks, and the warnings on its intervals.
+
+    `differ` flags the rows in which their losses differ. The bootstrap only redraws what the sample
+    holds, so the intervals are widened where disagreements or errors are too rare for that.
+    """
+    a, b = first.estimate, second.estimate
+    gammas, risk = np.asarray(a.curve.gamma), np.asarray(a.curve.risk - b.curve.risk)
+    noise, exact = a.noise.minus(b.noise), a.exact and b.exact
+    margins = abs(percentile_margins(noise, units))
+    warnings = []
+    if not exact or units.clusters is not None:
+        warnings += caveats.about_noise(noise, gammas, units, margins.any(0))
+    disagreements = units.count(differ)
+    if disagreements < FEW_UNITS and (exact or disagreements < units.bundles / 2):
+        rate = unseen_rate(effective_trials(differ, first.sample.shares, units))
+        margins = np.hypot(margins, rate * noise.sensitivity)
+        warnings += caveats.about_disagreements(disagreements, units, exact)
+    # Where a model makes few errors, the models' own intervals are combined as if independent.
+    rare = np.any([own.exact & (own.noise.effective_bundles < _FEW_ERRORS) for own in (a, b)], 0)
+    unpaired = [
+        np.hypot(a.curve.risk - a.curve.low, b.curve.high - b.curve.risk),
+        np.hypot(a.curve.high - a.curve.risk, b.curve.risk - b.curve.low),
+    ]
+    below, above = np.where(rare, np.maximum(margins, unpaired), margins)
+    return IntervalCurve(gammas, risk, risk - below, risk + above), warnings
+
+
+def _crossings(a: _Model, b: _Model, radii: np.ndarray) -> list[float]:
+    """Finds a root of the difference between each two neighbouring radii where its sign changes."""
+    from scipy.optimize import brentq
+
+    gaps = a.scanned - b.scanned
+    spread = max(abs(model.scanned[-1] - model.sample.mean) for model in (a, b))
+    apart = abs(gaps) > 1e-8 * spread + 8 * np.spacing(abs(a.scanned))  # Near ties have no sign.
+    radii, signs = radii[apart], np.sign(gaps[apart])
+
+    def gap(gamma: float) -> float:
+        return (a.sample.worst_case(gamma).risk - b.sample.worst_case(gamma).risk) / spread
+
+    flips = np.flatnonzero(signs[1:] != signs[:-1])
+    return [float(brentq(gap, radii[i], radii[i + 1], xtol=1e-300, rtol=1e-8)) for i in flips]

@@ -1,4 +1,4 @@
-"""The groups, rows and slices that an audit points to."""
+"""The parts of a report: its curves, and the groups, rows and slices that it points to."""
 
 from __future__ import annotations
 
@@ -7,15 +7,56 @@ from collections.abc import Hashable
 from typing import Annotated
 
 import numpy as np
+from jax import Array
 
+from wcgibbs._core.pytree import pytree_dataclass
 from wcgibbs._inputs.labels import show
+from wcgibbs._worst_case.solutions import RiskCurve
 
 LEAST_GROUP = 30  # A group with fewer rows is kept out of the report's tables.
 
 
+@pytree_dataclass
+class AuditCurve(RiskCurve):
+    r"""A `RiskCurve` with an estimate of its sampling noise.
+
+    Attributes:
+        low: The lower end of the risk's 95% interval.
+        high: The upper end.
+        effective_rows: Kish's effective sample size, $1 / \sum_i q_i^2$, of the worst case $q$.
+
+    Examples:
+        >>> import wcgibbs as wg
+        >>> curve = wg.audit([0.0] * 200, gammas=[0]).curve
+        >>> print(f"{curve.low[0]:.3f} to {curve.high[0]:.3f}")
+        0.000 to 0.018
+    """
+
+    low: Annotated[Array, "radii"]
+    high: Annotated[Array, "radii"]
+    effective_rows: Annotated[Array, "radii"]
+
+
+@pytree_dataclass
+class IntervalCurve:
+    """A risk, or a difference of two risks, at each radius.
+
+    Attributes:
+        gamma: The radii.
+        risk: The estimate at each.
+        low: The lower end of its 95% interval.
+        high: The upper end.
+    """
+
+    gamma: Annotated[np.ndarray, "radii"]
+    risk: Annotated[np.ndarray, "radii"]
+    low: Annotated[np.ndarray, "radii"]
+    high: Annotated[np.ndarray, "radii"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """One combination of the `by` columns.
+    """The rows that share one combination of labels in the `by` columns.
 
     Attributes:
         labels: Each column's name, mapped to the group's label; None is missing.
@@ -69,9 +110,9 @@ class ColumnSummary:
         name: The column's name.
         groups: How many labels it has.
         worst: Its `Group` of largest mean loss among those of 30 rows or more, or None.
-        risk: The worst-case risk at the audit's `gamma` if only this column's mix shifts, with
-            its smaller groups merged. It is None for a ball with one entry a row.
-        shuffled_risk: The same with the labels shuffled: what noise alone gives.
+        risk: The worst-case risk at the audit's `gamma` if only this column's mix shifts. Groups of
+            under 30 rows are merged. It is None for a ball that has an entry for each row.
+        shuffled_risk: The same with the labels shuffled, which shows what noise alone gives.
     """
 
     name: str
@@ -83,12 +124,12 @@ class ColumnSummary:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slice:
-    """Rows that meet a few conditions, and whose loss is above the others'.
+    """Rows that meet a few conditions, and whose mean loss is above that of the other rows.
 
     Attributes:
         description: The conditions, such as `age > 45 and site = north`.
-        mask: Which of all the rows meet them and have weight.
-        rows: How many do.
+        mask: One flag for each row of the input: whether it meets them and has weight.
+        rows: How many rows do.
         share: Their share of the weight.
         mean: Their mean loss, estimated on held-out rows so that the search does not inflate it.
         low: The lower end of its 95% interval.

@@ -11,11 +11,11 @@ TAIL = 0.025  # The probability that an interval misses on one side.
 
 
 class Noise(NamedTuple):
-    """How an estimated risk varies from sample to sample. The last axis is the radius.
+    """How an estimated risk varies from sample to sample. The last axis runs over the radii.
 
     Attributes:
-        deviations: Each bootstrap replicate's risk less the estimate.
-        influence: How far a second copy of each block of rows would move the estimate.
+        deviations: Each bootstrap replicate's risk minus the estimate.
+        influence: How far a second copy of each bundle of rows would move the estimate.
         sensitivity: How fast the risk rises as mass moves from the row of least influence to the
             row of most. At radius 0 it is the range of the losses.
     """
@@ -33,10 +33,10 @@ class Noise(NamedTuple):
         )
 
     @property
-    def effective_blocks(self) -> np.ndarray:
-        """How many blocks the variance rests on. For rare errors, this is about their count.
+    def effective_bundles(self) -> np.ndarray:
+        """How many bundles the variance rests on. For rare errors, this is about their count.
 
-        It is Kish's effective sample size of the blocks' squared influences.
+        It is Kish's effective sample size of the bundles' squared influences.
         """
         largest = abs(self.influence).max(0)
         squares = (self.influence / np.where(largest > 0, largest, 1)) ** 2
@@ -51,7 +51,8 @@ def percentile_margins(noise: Noise, units: Units) -> np.ndarray:
     """
     margins = np.quantile(noise.deviations, [TAIL, 1 - TAIL], axis=0) * _t_factor(units.effective)
     margins = np.array([np.minimum(margins[0], 0), np.maximum(margins[1], 0)])
-    if units.clusters is not None or units.blocks == len(units.block_of):
+    # A bundle of many independent rows is no single unit, and the sample is then not small.
+    if units.clusters is not None or units.bundles == len(units.bundle_of):
         margins += [noise.influence.min(0), noise.influence.max(0)]
     return margins
 
@@ -125,7 +126,7 @@ def unseen_rate(trials: float, tail: float = TAIL) -> float:
 
 
 def _t_factor(units: float, tail: float = TAIL) -> float:
-    """Student's quantile over the normal one, times Bessel's correction."""
+    """How much to widen a normal interval for few units: Student's t, with Bessel's correction."""
     freedom = max(units - 1, 1)
     return (
         np.sqrt(1 + 1 / freedom) * scipy.special.stdtrit(freedom, tail) / scipy.special.ndtri(tail)

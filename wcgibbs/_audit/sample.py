@@ -1,148 +1,90 @@
-"""Losses with weights, and their worst cases."""
+"""One model's losses and weights, in the form in which an audit solves them."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from wcgibbs._audit import programs
-from wcgibbs._audit.strata import two_point_rule
+from wcgibbs._audit.solver import Solved, Solver
 from wcgibbs._core.pytree import assemble
 from wcgibbs._core.status import Status
-from wcgibbs._inputs.arrays import common_offset, common_scale
+from wcgibbs._inputs.arrays import HostOrDevice, common_offset, common_scale
 from wcgibbs._worst_case.solutions import RiskCurve
-from wcgibbs.balls import KL, Ball
-
-_CORRECTIONS = 8
-_GRIDS, _GRID = 12, 7  # They narrow log(gamma) from a range of 100 to 1e-9.
-
-
-class Worst(NamedTuple):
-    """`risk` is over the sample's offset. `masses` has one entry an atom, and adds up to 1."""
-
-    risk: float
-    beta: float
-    status: int
-    masses: np.ndarray
+from wcgibbs.balls import Ball
 
 
 class Sample:
-    """Losses with positive weights, held as sorted atoms of `values` over a common `offset`.
+    """Rows of positive weight, pooled into one atom for each distinct loss.
 
-    Rows of equal loss are pooled into one atom, unless the ball tells them apart. Row `i` is in
-    atom `atom_of[i]`.
+    A ball that has an entry for each row tells rows of equal loss apart, so there every row is an
+    atom. A *value* is a loss with an offset and a scale taken off, so that neither a large offset
+    nor a tiny scale costs any digits. `as_loss` puts them back.
+
+    Attributes:
+        values: Each atom's value. Pooled atoms are in rising order.
+        masses: Each atom's share of the weight.
+        shares: Each row's share of the weight.
+        atom_of: Each row's atom.
+        extremes: The least and the largest value.
+        mean: The mean loss.
     """
 
     def __init__(self, losses: np.ndarray, weights: np.ndarray, ball: Ball) -> None:
         self.ball, self.offset = ball, common_offset(losses)
         self.scale = common_scale(losses - self.offset)
-        self.shares = weights / weights.sum()
-        standard = (losses - self.offset) / self.scale
-        if programs.is_by_row(ball):
-            self.values, self.atom_of = standard, np.arange(len(losses))
+        values = (losses - self.offset) / self.scale
+        if ball._per_row:
+            self.values, self.atom_of = values, np.arange(len(losses))
         else:
-            self.values, self.atom_of = np.unique(standard, return_inverse=True)
+            self.values, self.atom_of = np.unique(values, return_inverse=True)
+        self.shares = weights / weights.sum()
         self.masses = np.bincount(self.atom_of, weights) / weights.sum()
         self.extremes = float(self.values.min()), float(self.values.max())
-        mean = np.clip((self.masses * self.values).sum(), *self.extremes)
-        self.mean = float(self.as_loss(mean))
-        self._compressed = isinstance(ball, KL) and len(self.values) > programs.SMALL
+        self.mean = float(self.as_loss(np.clip((self.masses * self.values).sum(), *self.extremes)))
+        self.solver = Solver(ball, self.values, self.masses)
 
     def as_loss(self, values: Any) -> Any:
-        """Undoes the offset and the scale."""
         return self.offset + self.scale * values
 
     @property
     def row_values(self) -> np.ndarray:
-        """Each row's loss over the offset."""
         return self.values[self.atom_of]
 
-    def worst_case(self, gamma: float) -> Worst:
-        """It raises on any failure but an empty ball."""
-        worst = self._by_few_atoms(gamma) if self._compressed else None
-        worst = worst or self._solve(self.values, self.masses, gamma)
+    def worst_case(self, gamma: float) -> Solved:
+        """The worst case, in the losses' own units. A failure raises, unless the ball is empty."""
+        worst = self.solver.worst_case(gamma)
         if worst.status != Status.INFEASIBLE:
             assemble(RiskCurve, status=worst.status).check()
-        return worst
+        return worst._replace(risk=self.as_loss(worst.risk), beta=self.scale * worst.beta)
 
-    def risk(self, gamma: float) -> float:
-        return self.as_loss(self.worst_case(gamma).risk)
-
-    def curve(self, gammas: np.ndarray) -> RiskCurve:
+    def curve(self, gammas: HostOrDevice) -> RiskCurve:
         columns = zip(*(self.worst_case(gamma)[:3] for gamma in gammas), strict=True)
-        risk, beta, status = map(np.array, columns)
-        return RiskCurve(gammas, self.as_loss(risk), self.scale * beta, status)  # type: ignore[arg-type]
+        return RiskCurve(gammas, *map(np.array, columns))  # type: ignore[arg-type]
 
-    def row_weights(self, worst: Worst) -> np.ndarray:
+    def row_weights(self, worst: Solved) -> np.ndarray:
         """Each row's share of a worst case."""
         return self.shares / self.masses[self.atom_of] * worst.masses[self.atom_of]
 
-    def effective_rows(self, worst: Worst) -> float:
-        return float(1 / (worst.masses**2 @ self._concentration))
+    def effective_rows(self, worst: Solved) -> float:
+        """Kish's effective sample size of the rows, under the weights of a worst case."""
+        return float(1 / (worst.masses**2 @ self._squared_shares_by_atom))
 
     def breaking_gamma(self, limit: float) -> float:
         """The least radius whose risk is `limit` or more."""
-        target = (limit - self.offset) / self.scale
-        if limit <= self.mean and not programs.is_by_row(self.ball):
+        if limit <= self.mean and not self.ball._per_row:  # Such a ball may be empty at radius 0.
             return 0.0
-        if target > self.values.max():
+        target = (limit - self.offset) / self.scale
+        if target > self.extremes[1]:
             return np.inf
-        if not isinstance(self.ball, KL):
-            target = max(target, self.values.min())
-            return programs.solve_for_gamma(self.ball, self.values, self.masses, target)
-        return self._read_off_the_curve(target)
+        if np.isnan(gamma := self.solver.least_gamma(max(target, self.extremes[0]))):
+            raise RuntimeError(f"the solver failed to find the gamma whose risk is {limit:g}")
+        return gamma
+
+    def least_feasible_gamma(self) -> float:
+        """The least radius at which the ball is not empty. It is not finite if there is none."""
+        return self.solver.least_gamma(self.extremes[0])
 
     @functools.cached_property
-    def _concentration(self) -> np.ndarray:
-        """One over the effective rows of each atom."""
+    def _squared_shares_by_atom(self) -> np.ndarray:
+        """For each atom, the sum of the squares of its rows' shares of that atom."""
         return np.bincount(self.atom_of, (self.shares / self.masses[self.atom_of]) ** 2)
-
-    @functools.cached_property
-    def _few_atoms(self) -> tuple[np.ndarray, np.ndarray]:
-        if not self._compressed:
-            return self.values, self.masses
-        return two_point_rule(self.values, self.masses, programs.SMALL)
-
-    def _solve(self, values: np.ndarray, masses: np.ndarray, gamma: float) -> Worst:
-        solved = programs.solve_lanes(self.ball, values, masses[None], np.array([gamma], float))
-        risk, beta, status, log_weights = (column[0] for column in solved)
-        worst = np.exp(log_weights - log_weights.max())
-        return Worst(risk, beta, status, worst / worst.sum())
-
-    def _by_few_atoms(self, gamma: float) -> Worst | None:
-        """The KL ball's tilt of every atom, at a temperature that is solved for on a few.
-
-        The few are asked for as much more as the tilt falls short of `gamma`. None if it stays off.
-        """
-        asked, depth = gamma, self.values - self.values[-1]
-        for _ in range(_CORRECTIONS):
-            risk, beta, status, _ = self._solve(*self._few_atoms, asked)
-            if status == Status.REFERENCE and gamma == 0:
-                return Worst(self.masses @ self.values, beta, status, self.masses)
-            if status == Status.SATURATED and asked == gamma:
-                return Worst(risk, beta, status, (depth == 0).astype(float))
-            if status != Status.CONVERGED:
-                break
-            with np.errstate(over="ignore", under="ignore"):
-                masses = np.exp(depth / beta) * self.masses
-            masses /= (partition := masses.sum())
-            shortfall = gamma - ((masses * depth).sum() / beta - np.log(partition))
-            if abs(shortfall) <= 1e-9 * gamma + 1e-14:
-                return Worst((masses * self.values).sum(), beta, status, masses)
-            asked += shortfall
-        return None
-
-    def _read_off_the_curve(self, target: float) -> float:
-        """Inverts the KL ball's curve, whose program is compiled already, on ever finer grids."""
-        (values, masses), saturation = self._few_atoms, -np.log(self.masses[-1])
-        if target == self.values[-1]:
-            return float(saturation)
-        low, gamma = 1e-40, saturation
-        for _ in range(_GRIDS):
-            grid = np.geomspace(low, gamma, _GRID + 2)
-            lanes = np.tile(masses, (_GRID, 1))
-            short = (programs.solve_lanes(self.ball, values, lanes, grid[1:-1]).risk < target).sum()
-            low, gamma = grid[short : short + 2]
-        worst = self.worst_case(gamma)
-        step = (target - worst.risk) / worst.beta if 0 < worst.beta < np.inf else 0
-        return float(np.clip(gamma + step, 0, saturation))

@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wcgibbs._audit.curves import AuditCurve, IntervalCurve
 from wcgibbs._audit.features import MISSING, Feature
+from wcgibbs._audit.findings import AuditCurve, IntervalCurve
 from wcgibbs._audit.intervals import mean_interval
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.units import FEW_UNITS, Units
@@ -23,7 +23,15 @@ LEAST_ROWS, LEAST_UNITS = 100, 2 * FOLDS
 _MOST_FITTED_ROWS = 300_000
 _VALIDATION_SHARE = 0.15
 _PREDICTION_CHUNK = 2**16
-_FALLBACK_RADII = 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.0
+_FALLBACK_RADII = (
+    3.0,
+    1.0,
+    0.3,
+    0.1,
+    0.03,
+    0.01,
+    0.0,
+)  # Tried in turn if too few rows carry a shift.
 
 
 def feature_curve(
@@ -89,8 +97,8 @@ def _fit(
     rows = generator.choice(rows, min(len(rows), _MOST_FITTED_ROWS), replace=False)
     # Early stopping is judged on whole clusters. Otherwise it would reward trees that memorise
     # each cluster's own loss, which is of no use for new clusters.
-    blocks = generator.permutation(np.unique(units.block_of[rows]))
-    validates = np.isin(units.block_of[rows], blocks[: round(_VALIDATION_SHARE * len(blocks))])
+    bundles = generator.permutation(np.unique(units.bundle_of[rows]))
+    validates = np.isin(units.bundle_of[rows], bundles[: round(_VALIDATION_SHARE * len(bundles))])
     leaf_rows = int(np.clip(len(rows) // 200, 10, 100))
     features = [own for own in features if _can_split(own.codes[rows[~validates]], leaf_rows)]
     losses, weights = sample.values[sample.atom_of[rows]], sample.shares[rows]

@@ -1,8 +1,8 @@
-"""Readable conditions under which the loss is high: found on some rows, and tested on the others.
+"""Finds slices: rows of high loss that a few readable conditions describe.
 
-The search is greedy. It adds the condition that most raises the slice's z-score, then revisits the
-earlier ones. Each slice's rows are set aside before the next search, so that no slice is listed
-only for overlapping a better one.
+The rows are split three ways. One part is searched, another confirms each find, and the third
+measures it, because rows that chose or confirmed a slice would overstate its loss. The rows of each
+slice are set aside before the next search, so that none is listed only for its overlap.
 """
 
 from collections.abc import Iterator
@@ -20,17 +20,17 @@ from wcgibbs._inputs.labels import show
 _MOST_SLICES, _MOST_CONDITIONS, _MOST_LABELS = 5, 3, 3
 _LEAST_ROWS, _LEAST_SHARE = 50, 0.005
 _SEARCH_ROWS = 300_000
-_LEAST_GAIN = 9.0  # In squared z-score: what a condition, or one more label in it, must add.
+_LEAST_GAIN = 9.0  # A condition, or one more label in it, must add this much to the score.
 _LEAST_RISE = 1.1  # A condition must also multiply the score by this, to be worth reading.
 _FALSE_ALARM = 0.005  # The probability that a slice of pure noise is confirmed.
 _OVERWHELMING = 3.0  # In margins of error at that probability: about eight standard errors.
-_LEAST_BLOCKS = 5  # A slice is neither confirmed nor measured on fewer rows or clusters.
+_LEAST_UNITS = 5  # A slice is neither confirmed nor measured on fewer rows or clusters.
 _CODES = np.arange(MISSING + 1)
 
 
 class _Condition(NamedTuple):
     column: int
-    allowed: np.ndarray  # One flag a code.
+    allowed: np.ndarray  # For each code of the column, whether it meets the condition.
     text: str
 
 
@@ -43,7 +43,6 @@ def find_slices(
 ) -> list[Slice]:
     """The slices that held-out rows confirm, the clearest first."""
     losses, shares = sample.row_values, sample.shares
-    # Rows that chose or confirmed a slice overstate its loss, so a third part measures it.
     fold_of = units.folds(int(np.clip(len(losses) // _SEARCH_ROWS, 3, 100)), generator)
     searching, confirming = fold_of == 0, fold_of % 2 == 1
     measuring = ~searching & ~confirming
@@ -57,7 +56,7 @@ def find_slices(
 
     def evidence(mask: np.ndarray, rows: np.ndarray) -> float:
         """How far the slice's mean exceeds the rest's among `rows`, in margins of error."""
-        if np.count_nonzero(units.totals(rows & mask)) < _LEAST_BLOCKS or mask[rows].all():
+        if units.count(rows & mask) < _LEAST_UNITS or mask[rows].all():
             return 0.0
         (mean, low, _), (rest, _, high) = (interval(rows & x, _FALSE_ALARM) for x in (mask, ~mask))
         return (mean - rest) / np.hypot(mean - low, high - rest) if mean > rest else 0.0
@@ -70,11 +69,11 @@ def find_slices(
         conditions = _Search(columns, losses[rows], shares[rows], least_searched).run()
         if not conditions:
             break
-        mask, unclaimed_before = _meeting(conditions, features), unclaimed
+        mask, unclaimed_before = _rows_meeting(conditions, features), unclaimed
         unclaimed = unclaimed & ~mask
         if (
             mask.sum() < least
-            or np.count_nonzero(units.totals(mask & measuring)) < _LEAST_BLOCKS
+            or units.count(mask & measuring) < _LEAST_UNITS
             or evidence(mask, confirming & unclaimed_before) <= 1
             or sample.as_loss(interval(mask & confirming)[0]) <= sample.mean
         ):
@@ -95,7 +94,7 @@ def _to_beat(score: float) -> float:
     return max(score + _LEAST_GAIN, score * _LEAST_RISE)
 
 
-def _meeting(conditions: list[_Condition], features: list[Feature]) -> np.ndarray:
+def _rows_meeting(conditions: list[_Condition], features: list[Feature]) -> np.ndarray:
     mask = np.ones(len(features[0].codes), bool)
     for condition in conditions:
         mask &= condition.allowed[features[condition.column].codes]
@@ -103,7 +102,11 @@ def _meeting(conditions: list[_Condition], features: list[Feature]) -> np.ndarra
 
 
 class _Search:
-    """Scores a set of rows by the square of the z-score of its mean against the other rows'."""
+    """A greedy search for the conditions with the highest score.
+
+    The score of a set of rows is the square of the z-score of its mean loss against the other
+    rows'. The search adds the best condition, and then chooses each earlier one again.
+    """
 
     def __init__(
         self, features: list[Feature], losses: np.ndarray, weights: np.ndarray, least: float
@@ -124,7 +127,7 @@ class _Search:
             for _ in range(len(conditions) if len(conditions) > 1 else 0):
                 found, condition = self._best_after(conditions[1:])
                 conditions, score = [*conditions[1:], condition or conditions[0]], found
-        for condition in list(conditions):  # A later one may have made it needless.
+        for condition in list(conditions):  # Drop any that a later condition made needless.
             rest = [own for own in conditions if own is not condition]
             if rest and self._score_of(conditions) < _to_beat(self._score_of(rest)):
                 conditions = rest
@@ -135,21 +138,21 @@ class _Search:
         return np.maximum(total, 0) ** 2 / np.maximum(variance, 1)
 
     def _score_of(self, conditions: list[_Condition]) -> float:
-        mask = _meeting(conditions, self.features)
+        mask = _rows_meeting(conditions, self.features)
         return float(self._score(self.residuals[mask].sum(), self.weights[mask].sum()))
 
     def _best_after(self, conditions: list[_Condition]) -> tuple[float, _Condition | None]:
-        rows = np.flatnonzero(_meeting(conditions, self.features))
+        """The best condition to add to these, and the score that it gives."""
+        rows = np.flatnonzero(_rows_meeting(conditions, self.features))
         terms = self.residuals[rows], self.weights[rows], None
         best: tuple[float, _Condition | None] = 0.0, None
         for column, feature in enumerate(self.features):
             codes = feature.codes[rows].astype(np.intp)
             sums = np.array([np.bincount(codes, x, len(_CODES)) for x in terms])
-            for allowed, text, cost in _candidates(
-                feature, sums[0] / np.maximum(sums[1], 1) ** 0.5
-            ):
+            z_scores = sums[0] / np.maximum(sums[1], 1) ** 0.5
+            for allowed, text, penalty in _candidates(feature, z_scores):
                 total, weight, count = sums @ allowed.T
-                scores = np.where(count >= self.least, self._score(total, weight) - cost, 0)
+                scores = np.where(count >= self.least, self._score(total, weight) - penalty, 0)
                 if scores.size and scores.max() > best[0]:
                     top = scores.argmax()
                     best = scores[top], _Condition(column, allowed[top], text[top])
@@ -157,9 +160,9 @@ class _Search:
 
 
 def _candidates(
-    feature: Feature, merit: np.ndarray
+    feature: Feature, z_scores: np.ndarray
 ) -> Iterator[tuple[np.ndarray, list[str], float]]:
-    """Families of conditions: the codes that each allows, its text, and the family's cost."""
+    """Yields families of conditions: the codes that each allows, their texts, and a penalty."""
     name, levels, known = show(feature.name), feature.levels, _CODES != MISSING
     each = np.arange(len(levels))[:, None]
     yield np.array([~known, known]), [f"{name} is missing", f"{name} is not missing"], 0
@@ -169,7 +172,7 @@ def _candidates(
         return
     yield each == _CODES, [f"{name} = {x}" for x in levels], 0
     yield (each != _CODES) & known, [f"{name} != {x}" for x in levels], _LEAST_GAIN / 2
-    order = np.argsort(-merit[: len(levels)])
+    order = np.argsort(-z_scores[: len(levels)])
     for size in range(2, min(_MOST_LABELS, len(levels) - 2) + 1):
         text = f"{name} in ({', '.join(sorted(levels[code] for code in order[:size]))})"
         yield np.isin(_CODES, order[:size])[None], [text], _LEAST_GAIN * (size - 1)

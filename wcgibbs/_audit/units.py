@@ -1,35 +1,50 @@
-"""What is drawn independently: rows, or the clusters that they come in."""
+"""The sampling units of an audit: its rows, or its clusters if the rows come in clusters.
+
+Units are independent of each other, so they are what the bootstrap redraws and what folds keep
+whole. They are dealt at random into at most 2,048 *bundles*, which are then independent too.
+Working with bundles makes the cost of resampling the same for any number of rows.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 FEW_UNITS = 30  # With fewer, benchmarks/coverage.py finds intervals that cover under 90%.
-_MOST_BLOCKS = 2048
+_MOST_BUNDLES = 2048
 
 
 class Units(NamedTuple):
-    """The units, dealt at random into so few blocks that resampling costs the same for any number.
+    """How the rows fall into units and bundles."""
 
-    Blocks are independent because units are, so whatever respects blocks respects clusters.
-    """
+    bundle_of: np.ndarray  # Each row's bundle.
+    bundles: int
+    effective: float  # Kish's effective sample size of the units.
+    clusters: np.ndarray | None  # Each row's cluster, if there are any.
 
-    block_of: np.ndarray  # One entry a row.
-    blocks: int
-    effective: float  # As many units of equal weight would tell as much.
-    clusters: np.ndarray | None  # Each row's, if they come in clusters.
+    @property
+    def name(self) -> str:
+        return "rows" if self.clusters is None else "clusters"
+
+    @property
+    def num_clusters(self) -> int | None:
+        return None if self.clusters is None else int(self.clusters.max()) + 1
 
     def totals(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self.block_of, values, self.blocks)
+        """Sums one value for each row within each bundle."""
+        return np.bincount(self.bundle_of, values, self.bundles)
+
+    def count(self, flags: np.ndarray) -> int:
+        """The number of bundles that hold a flagged row."""
+        return int(np.count_nonzero(self.totals(flags)))
 
     def subset(self, rows: np.ndarray | slice, weights: np.ndarray) -> "Units":
-        """The units of some rows, with new weights for those rows."""
+        """The units of some of the rows, with new weights for those rows."""
         clusters = None if self.clusters is None else self.clusters[rows]
-        return Units(self.block_of[rows], self.blocks, _effective(weights, clusters), clusters)
+        return Units(self.bundle_of[rows], self.bundles, _effective(weights, clusters), clusters)
 
     def folds(self, count: int, generator: np.random.Generator) -> np.ndarray:
-        """Each row's fold. A cluster is never split."""
-        return (generator.permutation(self.blocks) % count).astype(np.int8)[self.block_of]
+        """Each row's fold, in a random split into `count` folds."""
+        return (generator.permutation(self.bundles) % count).astype(np.int8)[self.bundle_of]
 
 
 def units_of(
@@ -39,15 +54,14 @@ def units_of(
     generator: np.random.Generator,
 ) -> Units:
     count = len(losses) if clusters is None else int(clusters.max()) + 1
-    blocks = min(count, _MOST_BLOCKS)
-    dealt = (generator.permutation(count) % blocks).astype(np.int16)
+    bundles = min(count, _MOST_BUNDLES)
+    dealt = (generator.permutation(count) % bundles).astype(np.int16)
     if clusters is not None:
-        return Units(dealt[clusters], blocks, _effective(weights, clusters), clusters)
-    # Dealt by rank, so that the order of the rows changes no draw.
-    even = (weights == weights[0]).all()
-    block_of = np.empty_like(dealt)
-    block_of[np.argsort(losses) if even else np.lexsort((weights, losses))] = dealt
-    return Units(block_of, blocks, _effective(weights, None), None)
+        return Units(dealt[clusters], bundles, _effective(weights, clusters), clusters)
+    # Rows are dealt in order of loss, so that their order in the input changes no random draw.
+    bundle_of = np.empty_like(dealt)
+    bundle_of[np.lexsort((weights, losses)) if np.ptp(weights) else np.argsort(losses)] = dealt
+    return Units(bundle_of, bundles, _effective(weights, None), None)
 
 
 def _effective(weights: np.ndarray, clusters: np.ndarray | None) -> float:

@@ -38,7 +38,7 @@ def _audit(inputs: FileInputs, options: Namespace) -> tuple[Any, dict[str, Any]]
     """The result, and the audit of each model that has one."""
     from wcgibbs import balls
     from wcgibbs._audit.audit import audit
-    from wcgibbs._audit.compare import compare_models
+    from wcgibbs._audit.comparison import compare_models
     from wcgibbs._cli.models import AuditedModels
 
     columns = inputs.columns

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wcgibbs._audit.comparison import ModelComparison
-from wcgibbs._audit.curves import AuditCurve
+from wcgibbs._audit.findings import AuditCurve
 from wcgibbs._audit.result import Audit
 from wcgibbs._core.status import Status
 from wcgibbs._worst_case.solutions import RiskCurve
