@@ -1,6 +1,6 @@
 """Worst cases to 60 digits, from their definitions. Nothing here calls the library.
 
-Arrays are NumPy arrays of `mpmath` numbers. Each solver returns `(status, weights)`, and the weights
+Arrays are NumPy arrays of `mpmath` numbers. Each solver returns `(status, weights)`. The weights
 are None if the ball is empty.
 """
 
@@ -163,7 +163,7 @@ def total_variation(losses, p, radius):
 
 
 def wasserstein(losses, p, costs, radius):
-    """Makes the move with the most gain for its cost, again and again, until the radius is spent."""
+    """Repeats the move with the most gain for its cost until the radius is spent."""
     places, left = costs.argmin(1), radius
     q = p @ np.eye(len(losses), dtype=int)[places]
     while left > 0:
