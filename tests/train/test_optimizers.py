@@ -28,7 +28,7 @@ def descend(optimizer, params, steps):
 
     def run(params):
         last = jax.lax.fori_loop(0, steps, step, _optimizers.first_iterate(optimizer, params))
-        apart = _optimizers.parameters_apart(last)
+        apart = _optimizers.evaluation_params(last)
         return last.params if apart is None else apart
 
     with jax.numpy_dtype_promotion("strict"):

@@ -1,7 +1,6 @@
-"""Rows, with all that defines their worst-case risk. A run has one to train on, and may have one
-to validate on.
-"""
+"""The rows to train or validate on, with all that defines their worst-case risk."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from wcgibbs._backend.placement import with_auto_axes
 from wcgibbs._core.logspace import safe_log
@@ -32,25 +32,24 @@ from wcgibbs._inputs.radii import as_gamma
 from wcgibbs._measures.points import as_points, num_rows, to_device, without_massless
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs._worst_case.risks import group_worst_case_risk, worst_case_risk
-from wcgibbs.balls import Ball, Moments, WithinGroups
-from wcgibbs.train import _mesh
+from wcgibbs.balls import Ball
 
 _FEW_GROUPS = 2**16
-_EVEN_DRAWS = 2**20  # Up to here, 32 random bits favour no row by more than 1 in 4,096.
+_EVEN_DRAWS = 2**20  # Up to this many rows, `randint` is uniform to within 1 part in 4,096.
 
 LossesOf = Callable[[PyTree, Array], Array]
-"""`(points, key) -> one loss a point`, at fixed parameters."""
+"""`(points, key) -> the loss of each point`, at fixed parameters."""
 
 
 @pytree_dataclass
 class Dataset:
     points: PyTree
     groups: Array | None
-    weights: Array | None  # At most 1; all NaN if those given were unsound.
+    weights: Array | None  # Scaled to at most 1; all NaN if any was negative or not finite.
     gamma: Array
     ball: Ball
     num_groups: int | None = static()
-    mesh_axis: Any = static()  # What the rows are sharded over, if that is known.
+    mesh_axis: Any = static()  # The mesh axes that the rows are split over, if they are known.
 
     @property
     def size(self) -> int:
@@ -60,26 +59,32 @@ class Dataset:
     def rows(self) -> Array:
         return jnp.arange(self.size, dtype=jnp.int32)
 
-    @property
-    def ball_names_rows(self) -> bool:
-        """Whether the ball has arrays with one entry a row, and so fits no other set of rows."""
-        return self.groups is None and isinstance(self.ball, WithinGroups | Moments)
-
     def take(self, rows: Array) -> PyTree:
-        return _mesh.split_rows(take(self.points, rows), self.mesh_axis)
+        """A batch, split over the mesh. Otherwise every device would compute all of it."""
+        return jax.tree.map(lambda x: self._sharded(x, self.mesh_axis), take(self.points, rows))
 
-    def table(self) -> Array | None:
-        """What `draw` searches."""
+    def replicate(self, losses: Array) -> Array:
+        """Copies a batch's losses to each device, so that what follows needs no communication."""
+        return self._sharded(losses, None)
+
+    def _sharded(self, array: Array, axis: Any) -> Array:
+        mesh = jax.typeof(array).sharding.mesh
+        if self.mesh_axis is None or mesh.empty or mesh.explicit_axes:
+            return array
+        return lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(axis)))
+
+    def cumulative(self) -> Array | None:
+        """The cumulative weights that `draw` searches."""
         return None if self.weights is None else distribution_function(safe_log(self.weights))
 
-    def draw(self, table: Array | None, key: Array, steps: int, size: int) -> Array:
-        """`(steps, size)` row numbers, in proportion to the weights."""
-        if table is not None:
-            return draw(key, table, (steps, size)).astype(jnp.int32)
+    def draw(self, cumulative: Array | None, key: Array, steps: int, size: int) -> Array:
+        """Draws `(steps, size)` row numbers, in proportion to the weights."""
+        if cumulative is not None:
+            return draw(key, cumulative, (steps, size)).astype(jnp.int32)
         rows = jax.random.randint(key, (steps, size), 0, self.size, jnp.int32)
         if self.size <= _EVEN_DRAWS:
             return rows
-        # A random rotation spreads the favour of `randint` over all rows.
+        # `randint` draws some rows more often than others. A random rotation evens that out.
         turn = jax.random.randint(jax.random.fold_in(key, 1), (steps, 1), 0, self.size, jnp.int32)
         return (rows - turn) % self.size
 
@@ -87,13 +92,19 @@ class Dataset:
         weights = None if self.weights is None else self.weights.astype(losses.dtype)
         if self.groups is None or self.num_groups is None:
             return worst_case_risk(losses, self.gamma, weights=weights, ball=self.ball)
-        options: dict[str, Any] = {"num_groups": self.num_groups, "ball": self.ball}
-        return group_worst_case_risk(losses, self.groups, self.gamma, weights=weights, **options)
+        return group_worst_case_risk(
+            losses,
+            self.groups,
+            self.gamma,
+            num_groups=self.num_groups,
+            weights=weights,
+            ball=self.ball,
+        )
 
     def losses(
         self, losses_of: LossesOf, key: Array, chunk: int | None, rows: Array | None = None
     ) -> Array:
-        """Of `rows`, or of all. A `chunk` at a time, so that the activations need little memory."""
+        """The losses of `rows`, or of all rows, a `chunk` at a time to limit the memory used."""
         if rows is None and (chunk is None or self.size <= chunk):
             return losses_of(self.points, key)
         rows = self.rows if rows is None else rows
@@ -101,7 +112,7 @@ class Dataset:
         padded = jnp.pad(rows, (0, -len(rows) % chunks)).reshape(chunks, -1)
 
         def one_chunk(pair: tuple[Array, Array]) -> Array:
-            return _mesh.gathered(losses_of(self.take(pair[0]), pair[1]), self.mesh_axis)
+            return self.replicate(losses_of(self.take(pair[0]), pair[1]))
 
         return lax.map(one_chunk, (padded, jax.random.split(key, chunks))).ravel()[: len(rows)]
 
@@ -122,14 +133,28 @@ def as_dataset(
     masses = None if weights is None else _weights(weights, size, f"{prefix}weights")
     ball = as_ball(ball, (size if num_groups is None else num_groups,), weights is not None)
     radius, ball = to_device(as_gamma(gamma)), jax.tree.map(to_device, ball)
-    return Dataset(points, codes, masses, radius, ball, num_groups, _mesh.axis_of_rows(points))
+    return Dataset(points, codes, masses, radius, ball, num_groups, _mesh_axis(points))
 
 
-def with_live_rows(dataset: Dataset, rows_interact: bool) -> Dataset:
-    """For a loss that is computed on all rows, where one with no weight may hold anything.
+def _mesh_axis(points: PyTree) -> Any:
+    for leaf in jax.tree.leaves(points):
+        sharding = leaf.sharding if is_concrete(leaf) else jax.typeof(leaf).sharding
+        if not isinstance(sharding, NamedSharding) or sharding.mesh.size <= 1:
+            continue
+        if len(sharding.spec) and sharding.spec[0] is not None:
+            return sharding.spec[0]
+        # A traced array shows its mesh, but not which Auto axes it is split over.
+        if not is_concrete(leaf) and len(sharding.mesh.auto_axes) == 1:
+            return sharding.mesh.auto_axes[0]
+    return None
 
-    Such a row is overwritten by a live one. That copy would still move a batch's statistics, so if
-    `rows_interact` the row is dropped, as long as the weights can be read.
+
+def without_ignored_rows(dataset: Dataset, rows_interact: bool) -> Dataset:
+    """Prepares for a loss that is computed on all rows, although a row of weight 0 may hold NaN.
+
+    Such a row is overwritten by a row with weight. That copy would still change batch statistics,
+    so if `rows_interact` the row is dropped instead. Dropping needs concrete weights, and a ball
+    that has no entry for each row.
     """
     weights, points, groups = dataset.weights, dataset.points, dataset.groups
     if weights is None:
@@ -137,16 +162,12 @@ def with_live_rows(dataset: Dataset, rows_interact: bool) -> Dataset:
     live = np.flatnonzero(jax.device_get(weights)) if is_concrete(weights) else None
     if live is not None and len(live) == dataset.size:
         return dataset
-    if live is not None and rows_interact and not dataset.ball_names_rows:
+    if live is not None and rows_interact and (groups is not None or not dataset.ball._per_row):
         kept = (points, groups, weights), jax.device_put(live.astype(np.int32))
         points, groups, weights = _take(*kept)
     else:
-        points = without_massless(points, _log(weights))
-    fixed = dataset.gamma, dataset.ball, dataset.num_groups, dataset.mesh_axis
-    return Dataset(points, groups, weights, *fixed)
-
-
-_log = jax.jit(safe_log)
+        points = without_massless(points, safe_log(weights))
+    return dataclasses.replace(dataset, points=points, groups=groups, weights=weights)
 
 
 @jax.jit
@@ -156,10 +177,10 @@ def _take(arrays: PyTree, rows: Array) -> PyTree:
 
 def _weights(weights: ArrayLike, size: int, name: str) -> Array:
     array = as_array(weights, name)
-    require_shape(array, (size,), name, "one entry a row")
+    require_shape(array, (size,), name, "one entry for each row")
     if not is_concrete(array):
         return _scaled(array)
-    with jax.ensure_compile_time_eval():  # So that `with_live_rows` can read them inside `jit`.
+    with jax.ensure_compile_time_eval():  # This keeps them concrete inside the caller's `jit`.
         if on_host(array):
             return to_device(np.exp(log_of_weights(array, name, np.float64)))
         return _scaled(array)
@@ -175,7 +196,7 @@ def _scaled(weights: Array) -> Array:
 def _groups(
     groups: ArrayLike | None, num_groups: int | None, size: int, name: str
 ) -> tuple[Array | None, int | None]:
-    """Each row's group as an index, and a bound on those."""
+    """Each row's group as an index, and the number of groups that those indices allow."""
     if groups is None:
         if num_groups is not None:
             raise ValueError(f"num_groups was given without {name}")
@@ -189,17 +210,18 @@ def _groups(
         groups, found = _numbered(groups, size, name)
         if found > num_groups:
             raise ValueError(f"{name} has {found} names, but num_groups is {num_groups}") from None
-    require_shape(groups, (size,), name, "one entry a row")
+    require_shape(groups, (size,), name, "one entry for each row")
     if is_concrete(groups):
         groups = np.asarray(jax.device_get(groups))
-        # A modest bound is kept, so that subsets with fewer groups share a compilation.
+        # Only a huge `num_groups` is replaced by the true count. A small one is kept, so that
+        # subsets of the data that lack some groups share one compilation.
         if num_groups > max(size, _FEW_GROUPS) and 0 <= groups.min() <= groups.max() < num_groups:
             return _numbered(groups, size, name)
     return jax.device_put(as_indices(groups, name, num_groups)), as_group_count(num_groups)
 
 
 def _numbered(groups: ArrayLike, size: int, name: str) -> tuple[Array, int]:
-    """Ids or names, however large, as indices from 0."""
+    """Numbers the distinct ids or names from 0."""
     groups = jax.device_get(groups) if isinstance(groups, jax.Array) else groups
     codes, labels = encode(as_labels(groups, name, size))
     if labels[-1] is None:
@@ -208,5 +230,5 @@ def _numbered(groups: ArrayLike, size: int, name: str) -> tuple[Array, int]:
             f"{name} must not be missing, but is at row {row}: give those rows a group"
         )
     if any(isinstance(label, float) for label in labels):
-        raise ValueError(f"{name} must hold integers or names; got floating-point numbers")
+        raise ValueError(f"{name} must hold integers or names; got fractions")
     return jax.device_put(codes.astype(np.int32)), len(labels)

@@ -1,5 +1,7 @@
-"""A whole robust training run: its arguments, and the order of its parts."""
+"""`fit`: checks the arguments of a training run, and calls its parts in order."""
 
+import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -9,28 +11,30 @@ import optax
 from jax import Array
 
 from wcgibbs._core.pytree import PyTree
+from wcgibbs._core.status import Status
 from wcgibbs._inputs.arrays import ArrayLike, Key, PyTreeLike, as_count, is_concrete
 from wcgibbs._inputs.limits import require_within
 from wcgibbs._measures.points import entries_per_row
-from wcgibbs._report.progress import is_shown
+from wcgibbs._report.progress import is_shown, progress_bar
 from wcgibbs.balls import Ball
-from wcgibbs.train import _loop
-from wcgibbs.train._dataset import Dataset, as_dataset, with_live_rows
-from wcgibbs.train._model import as_model, as_state
+from wcgibbs.train._dataset import Dataset, as_dataset, without_ignored_rows
+from wcgibbs.train._loop import History, Job, LoopState, advance, start
+from wcgibbs.train._model import as_model, as_state, split
 from wcgibbs.train._modules import find_buffers, require_right_modes
 from wcgibbs.train._optimizers import as_optimizer
-from wcgibbs.train._parameters import split
-from wcgibbs.train._progress import advance_with_bar
 from wcgibbs.train._resampling import MAX_DRAWS
-from wcgibbs.train._result import Fit, as_earlier, as_fit, resumed
+from wcgibbs.train._result import ADVICE, Fit, as_earlier, finish, resumed, with_earlier_histories
 from wcgibbs.train._validation import Validation, as_held_out
 
 _PERIOD = 100
 _MIN_POOL = 8192
-_POOL_BATCHES = 64  # Forward passes a refresh, against 100 forward and backward ones a period.
+_POOL_BATCHES = 64  # A refresh then costs 64 forward passes, beside the period's 100 full steps.
+_BAR_UPDATES = 50
 _MAX_STEPS = 10**8
 _MAX_ROWS = 2 * 10**9  # Rows are drawn as int32.
 _MAX_BATCH_ENTRIES = 2**30
+
+_has_ended = jax.jit(Job.has_ended)
 
 
 def fit(
@@ -63,23 +67,23 @@ def fit(
 
     Args:
         loss: `(params, point) -> scalar`. With `state` it takes a whole batch:
-            `(params, state, batch, key, training) -> (losses, state)`, with one loss a row and a
-            fresh key at each step. `training` is a Python bool: True in a step, and False in a
-            refresh, in validation and in the final check, whose states are dropped.
+            `(params, state, batch, key, training) -> (losses, state)`, with one loss for each row
+            and a new key at each step. `training` is a Python bool. It is False when `fit` only
+            measures the model, as in validation, and the state returned then is dropped.
         params: Any pytree. Its real and complex arrays are trained and the rest is carried along.
         data: Any pytree whose leaves share a leading axis of rows. It may be sharded over a mesh.
         optimizer: An optax optimizer. It is passed `value`, `grad` and `value_fn`, or what
-            `sophia` and `sam` ask for. `dpsgd` is refused, as is a line search inside `lookahead`
-            or `sam`.
+            `sophia` and `sam` need. `dpsgd` is refused, and so are `lookahead` and `sam` with an
+            optimizer that needs the objective, such as a line search.
         gamma: The radius. At 0 this is plain training.
         steps: The number of updates.
-        batch_size: Rows a step, or None for all of them.
-        groups: One integer id or name a row. If given, only the mix of groups may shift.
+        batch_size: The number of rows in each step, or None for all of them.
+        groups: One integer id or name for each row. If given, only the mix of groups may shift.
         num_groups: A bound on how many groups there are; needed only if they are traced. Integer
             ids must then count from 0.
-        refresh_every: For minibatches without groups: the steps between solves on all the data.
+        refresh_every: For minibatches without groups: the steps between solves of the worst case.
             By default it is 100, and data of more than `max(8192, 64 * batch_size)` rows is
-            represented by a rotating pool of that size, so a step's cost does not grow with it.
+            represented by a rotating pool of that size, so that the cost of a step is bounded.
         key: Seeds the batches and the loss; a fixed seed by default.
         loss_takes_key: Whether `loss` is `(params, point, key) -> scalar`, as for dropout.
         progress: Whether to show a bar; by default in a terminal or notebook. Never when traced.
@@ -123,7 +127,11 @@ def fit(
     (trained, untrained), state = split(params), as_state(state)
     model = as_model(loss, untrained, bool(loss_takes_key), state is not None)
     buffers = find_buffers(model, trained)
-    plan = _loop.Plan(
+    job = Job(
+        model,
+        training if batch_size else without_ignored_rows(training, model.batched),
+        held_out,
+        jax.random.key(jax.device_put(np.int32(0))) if key is None else key,
         as_optimizer(optimizer),
         steps,
         min(period, steps + 1),
@@ -133,23 +141,43 @@ def fit(
         None if patience is None else min(as_count(patience, "patience"), steps + 1),
         tuple(buffers.positions),
     )
-    _require_size(plan, training)
+    _require_size(job)
+    require_right_modes(model, trained, buffers, state, training.points, job.key)
 
-    key = jax.random.key(jax.device_put(np.int32(0))) if key is None else key
-    require_right_modes(model, trained, buffers, state, training.points, key)
-    if batch_size is None:
-        training = with_live_rows(training, model.batched)
-    inputs = _loop.Inputs(model, training, held_out, key)
-
-    before = None if earlier is None else resumed(earlier, trained)
-    first, run = _loop.start(plan, inputs, trained, state, before)
-    if is_shown(progress) and is_concrete(inputs, run):
-        run, trace = advance_with_bar(plan, inputs, first, run, progress)
+    first, run = start(job, trained, state, None if earlier is None else resumed(earlier, trained))
+    job = dataclasses.replace(job, first=first)
+    if is_shown(progress) and is_concrete(job, run):
+        run, history = _advance_with_bar(job, run, progress)
     else:
-        run, trace = _loop.advance(plan, inputs, first, run, plan.periods)
-    if plan.buffers and is_concrete(run) and jax.device_get(run.buffers_changed):
+        run, history = advance(job, run, periods=job.periods)
+    if job.buffers and is_concrete(run) and jax.device_get(run.buffers_changed):
         raise buffers.refusal
-    return as_fit(_loop.finish(plan, inputs, first, run, trace), untrained, earlier)
+    found = finish(job, run, history)
+    found = dataclasses.replace(found, params=untrained.merge(found.params))
+    return found if earlier is None else with_earlier_histories(found, earlier)
+
+
+def _advance_with_bar(job: Job, run: LoopState, progress: bool | None) -> tuple[LoopState, History]:
+    """Runs in parts and updates the bar between them, so that the loop needs no callback."""
+    periods, length = -(-job.periods // _BAR_UPDATES), job.periods * job.period
+    following, part = advance(job, run, periods=periods)
+    if not is_concrete(following):  # The loss closes over a traced value.
+        return advance(job, run, periods=job.periods)
+    history = jax.tree.map(lambda x: np.full(length + len(x), np.nan, x.dtype), part)
+    with progress_bar(progress, "fit", job.steps, leave=True) as bar:
+        for period in range(0, job.periods, periods):
+            if period:
+                following, part = advance(job, following, periods=periods)
+            for whole, own in zip(*map(jax.tree.leaves, (history, part)), strict=True):
+                whole[period * job.period :][: len(own)] = jax.device_get(own)
+            done = int(jax.device_get(following.good.steps) - jax.device_get(job.first.steps))
+            bar.set_postfix(risk=f"{history.values[done]:.4g}", refresh=False)
+            bar.update(done - bar.n)
+            if jax.device_get(following.failed):
+                bar.write(f"After step {done}: {ADVICE[Status.NONFINITE]}.", sys.stderr)
+            if jax.device_get(_has_ended(job, following)):
+                break
+    return following, jax.tree.map(lambda x: jax.device_put(x[:length]), history)
 
 
 def _refreshes(
@@ -162,17 +190,17 @@ def _refreshes(
         return 1 if batch_size is None else _PERIOD, None
     if refresh_every is not None:
         return as_count(refresh_every, "refresh_every"), None
-    return _PERIOD, None if training.ball_names_rows else max(_MIN_POOL, _POOL_BATCHES * batch_size)
+    return _PERIOD, None if training.ball._per_row else max(_MIN_POOL, _POOL_BATCHES * batch_size)
 
 
-def _require_size(plan: _loop.Plan, training: Dataset) -> None:
-    require_within(plan.steps, _MAX_STEPS, "steps", "train in several calls, or in your own loop")
-    if plan.batch_size is None:
+def _require_size(job: Job) -> None:
+    require_within(job.steps, _MAX_STEPS, "steps", "train in several calls, or in your own loop")
+    if job.batch_size is None:
         return
-    require_within(training.size, _MAX_ROWS, "rows", "pass the data in parts, with resume")
+    require_within(job.training.size, _MAX_ROWS, "rows", "pass the data in parts, with resume")
     remedy = "lower batch_size or refresh_every"
-    require_within(plan.period * plan.batch_size, MAX_DRAWS, "draws between refreshes", remedy)
-    if plan.batch_size > training.size:
-        entries = plan.batch_size * entries_per_row(training.points)
+    require_within(job.period * job.batch_size, MAX_DRAWS, "draws between refreshes", remedy)
+    if job.batch_size > job.training.size:
+        entries = job.batch_size * entries_per_row(job.training.points)
         remedy = "the batch is larger than the data, so leave batch_size out"
         require_within(entries, _MAX_BATCH_ENTRIES, "numbers in a batch", remedy)

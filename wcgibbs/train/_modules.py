@@ -5,6 +5,7 @@ module that must not be trained by gradient, such as a batch statistic. `params`
 they are frozen, so this file only finds them, and the training loop stops if one changes.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,8 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._core.pytree import PyTree
-from wcgibbs.train._model import Model
-from wcgibbs.train._parameters import split
+from wcgibbs.train._model import ModelLoss, split
 
 _NNX = """
     graph, params, state = nnx.split(model, nnx.Param, ...)
@@ -63,7 +63,7 @@ class Buffers(NamedTuple):
     refusal: ValueError  # The error to raise if the buffers are not frozen.
 
 
-def find_buffers(model: Model, trained: PyTree) -> Buffers:
+def find_buffers(model: ModelLoss, trained: PyTree) -> Buffers:
     numbered = _numbered(trained)
     if isinstance(trained, Mapping) and "params" in trained and "batch_stats" in trained:
         statistics, call = jax.tree.leaves(numbered["batch_stats"]), _LINEN
@@ -85,7 +85,7 @@ def find_buffers(model: Model, trained: PyTree) -> Buffers:
 
 
 def require_right_modes(
-    model: Model, trained: PyTree, buffers: Buffers, state: PyTree, points: PyTree, key: Array
+    model: ModelLoss, trained: PyTree, buffers: Buffers, state: PyTree, points: PyTree, key: Array
 ) -> None:
     """Refuses a layer in training mode whose updates would be lost. It only traces the loss."""
     params = model.untrained.merge(trained)
@@ -93,7 +93,7 @@ def require_right_modes(
     def losses(params: PyTree) -> Array:
         trained, untrained = split(params)
         rows = jax.tree.map(lambda x: jnp.zeros((2, *x.shape[1:]), x.dtype), points)
-        changed = Model(untrained, model.loss, model.takes_key, model.batched)
+        changed = dataclasses.replace(model, untrained=untrained)
         return changed(trained, state, rows, key, True)[0]
 
     if not model.batched and _in_training_mode(losses, params, "equinox.BatchNorm"):

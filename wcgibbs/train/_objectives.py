@@ -1,147 +1,168 @@
-"""What `fit` minimises: the worst case of all the data, or one of two minibatch estimates of it.
-
-A run is cut into periods. An objective opens each with `refresh`, which returns what the period's
-steps share and a batch for each of them, and is then evaluated once a step. Its *memory* passes
-from step to step and from period to period.
-"""
+"""What `fit` minimises: the worst case of all the data, or one of two minibatch estimates of it."""
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from wcgibbs._core.pytree import PyTree
-from wcgibbs.train import _pool
+from wcgibbs._core.sampling import running_totals
 from wcgibbs.train._dataset import Dataset, LossesOf
 from wcgibbs.train._resampling import Resampler
-from wcgibbs.train._running import running_risk, update_groups
+from wcgibbs.train._running import WINDOW, running_risk, update_groups
 
 _REFRESH_CHUNK = 8192
-_CHECK_CHUNK = 64
+_MIN_CHUNK = 64
+_STRATA_PER_HEAVY_ROW = 16
 
 
 class Batch(NamedTuple):
     rows: Array
-    labels: Any  # What the objective knows the rows by: their groups, or their places in a pool.
-
-
-class Objective(Protocol):
-    @property
-    def chunk(self) -> int | None:
-        """How many rows a pass may take at once, in little more memory than the run takes."""
-
-    def init(self, key: Array) -> Any:
-        """The first memory."""
-
-    def refresh(
-        self, memory: Any, losses_of: LossesOf, key: Array, steps: int
-    ) -> tuple[Any, Any, Batch | None]:
-        """The new memory, what the period's steps share, and their batches, stacked."""
-
-    def __call__(self, losses: Array, memory: Any, shared: Any, batch: Any) -> tuple[Array, Any]:
-        """The value to minimise, and the new memory."""
-
-    def checks_every_row(self, periods: int) -> bool:
-        """Whether a run of this length is sure to stop at a row whose loss is never finite."""
+    labels: Array  # What the objective needs of each row: its group, or its position in the pool.
 
 
 @dataclasses.dataclass(frozen=True)
-class FullBatch:
-    dataset: Dataset
-    chunk = None
+class Objective:
+    """The full-batch objective, and the interface that the two minibatch objectives override.
 
-    def init(self, key: Array) -> None:
+    The loop calls `refresh` at the start of each period, and the objective itself at each step.
+    The objective's state passes from each call to the next.
+    """
+
+    dataset: Dataset
+
+    @property
+    def chunk(self) -> int | None:
+        """How many rows a pass over the data may evaluate at once; None for all."""
         return None
 
-    def refresh(
-        self, memory: Any, losses_of: LossesOf, key: Array, steps: int
-    ) -> tuple[None, None, None]:
+    def init(self, key: Array) -> Any:
+        """The first state."""
+
+    def refresh(self, state: Any, losses_of: LossesOf, key: Array, steps: int) -> tuple[Any, ...]:
+        """The new state, what the period's steps share, and their stacked batches."""
         return None, None, None
 
-    def __call__(self, losses: Array, memory: Any, shared: Any, batch: Any) -> tuple[Array, Any]:
+    def __call__(self, losses: Array, state: Any, shared: Any, batch: Batch) -> tuple[Array, Any]:
+        """The value to minimise, and the new state."""
         return self.dataset.risk(losses), None
 
-    def checks_every_row(self, periods: int) -> bool:
+    def visits_all(self, periods: int) -> bool:
+        """Whether a run of this length is sure to notice a row whose loss is never finite."""
         return True
 
 
 @dataclasses.dataclass(frozen=True)
-class RunningGroups:
-    """Draws batches from the data, and weighs them by the worst case of running group means."""
+class RunningGroups(Objective):
+    """Draws batches from the data, and weights them by the worst case of running group means."""
 
-    dataset: Dataset
     batch_size: int
 
     @property
     def chunk(self) -> int:
-        return max(self.batch_size, _CHECK_CHUNK)
+        return max(self.batch_size, _MIN_CHUNK)
 
-    def init(self, key: Array) -> PyTree:
+    def init(self, key: Array) -> Any:
         running = running_risk(self.dataset.gamma, num_groups=self.dataset.num_groups)
-        return running.init(), self.dataset.table()
+        return running.init(), self.dataset.cumulative()
 
-    def refresh(
-        self, memory: Any, losses_of: LossesOf, key: Array, steps: int
-    ) -> tuple[Any, None, Batch]:
-        rows = self.dataset.draw(memory[1], key, steps, self.batch_size)
-        return memory, None, Batch(rows, jnp.asarray(self.dataset.groups)[rows])
+    def refresh(self, state: Any, losses_of: LossesOf, key: Array, steps: int) -> tuple[Any, ...]:
+        rows = self.dataset.draw(state[1], key, steps, self.batch_size)
+        return state, None, Batch(rows, jnp.asarray(self.dataset.groups)[rows])
 
-    def __call__(self, losses: Array, memory: Any, shared: Any, batch: Any) -> tuple[Array, Any]:
+    def __call__(self, losses: Array, state: Any, shared: Any, batch: Batch) -> tuple[Array, Any]:
         gamma, ball = self.dataset.gamma, self.dataset.ball
-        window = running_risk(gamma, num_groups=self.dataset.num_groups).window
-        value, means = update_groups(memory[0], losses, batch.labels, gamma, window, ball)
-        return value, (means, memory[1])
+        value, means = update_groups(state[0], losses, batch.labels, gamma, WINDOW, ball)
+        return value, (means, state[1])
 
-    def checks_every_row(self, periods: int) -> bool:
+    def visits_all(self, periods: int) -> bool:
         return False
 
 
-@dataclasses.dataclass(frozen=True)
-class Resampling:
-    """Draws batches from the worst case of all the rows, or of a pool that stands for them.
+class _Pool(NamedTuple):
+    """A stratified sample that stands in for data that is too large to evaluate at each refresh.
 
-    If it is `forgiving`, a row whose loss is not finite at a refresh is not drawn in that period.
+    The rows are cut into strata of consecutive rows, and the pool takes one row from each. Without
+    weights it takes them in rotation, and so visits every row in time; with weights it draws them.
+    It also keeps the *heavy* rows, those of largest loss so far, because a sample would usually
+    miss them and they may carry most of the worst case.
     """
 
-    dataset: Dataset
+    offsets: Array  # The position in each stratum that is visited next.
+    totals: Array | None  # The cumulative weights within each stratum.
+    heavy: Array
+    in_use: Array  # Which entries of `heavy` hold a row.
+
+
+@dataclasses.dataclass(frozen=True)
+class Resampling(Objective):
+    """Draws batches from the worst case of all the rows, or of a pool of them.
+
+    With `skips_nonfinite`, a row whose loss is not finite at a refresh is not drawn in that period.
+    """
+
     batch_size: int
     pool_size: int | None
-    forgiving: bool
+    skips_nonfinite: bool
     chunk = _REFRESH_CHUNK
 
     @property
-    def _stride(self) -> int:
+    def _stratum_size(self) -> int:
         return 1 if self.pool_size is None else -(-self.dataset.size // self.pool_size)
 
     @property
     def _sampler(self) -> Resampler:
         return Resampler(self.dataset.gamma, self.dataset.ball)
 
-    def init(self, key: Array) -> _pool.Pool | None:
-        return None if self._stride == 1 else _pool.first_pool(self.dataset, self._stride, key)
+    def init(self, key: Array) -> _Pool | None:
+        dataset, size = self.dataset, self._stratum_size
+        if size == 1:
+            return None
+        strata, totals = -(-dataset.size // size), None
+        if dataset.weights is not None:
+            padded = jnp.pad(lax.stop_gradient(dataset.weights), (0, -dataset.size % size))
+            totals = running_totals(padded.reshape(strata, size))
+        offsets = jax.random.randint(key, (strata,), 0, size, jnp.int32)
+        heavy = jnp.arange(strata // _STRATA_PER_HEAVY_ROW, dtype=jnp.int32)
+        return _Pool(offsets, totals, heavy, jnp.ones_like(heavy, bool))
 
-    def refresh(
-        self, memory: Any, losses_of: LossesOf, key: Array, steps: int
-    ) -> tuple[Any, Any, Batch]:
+    def _members(self, pool: _Pool, key: Array) -> tuple[Array, Array]:
+        """The pool's rows, and the weight that each one represents."""
+        dataset, size = self.dataset, self._stratum_size
+        strata, heavy = len(pool.offsets), pool.heavy
+        if pool.totals is None or dataset.weights is None:
+            offsets, whole, own = pool.offsets, jnp.full(strata, size, float), jnp.ones(len(heavy))
+        else:
+            whole, own = pool.totals[:, -1], dataset.weights[heavy]
+            levels = whole * (1 - jax.random.uniform(key, whole.shape, whole.dtype))
+            offsets = jax.vmap(jnp.searchsorted)(pool.totals, levels).astype(jnp.int32)
+        visited = jnp.arange(strata, dtype=jnp.int32) * size + offsets
+        # A visited row represents its whole stratum, unless it is past the end or is a heavy row.
+        twice = jnp.where(pool.in_use & (visited[heavy // size] == heavy), heavy // size, strata)
+        counted = (visited < dataset.size).at[twice].set(False, mode="drop")
+        weights = jnp.concatenate([jnp.where(pool.in_use, own, 0), jnp.where(counted, whole, 0)])
+        return jnp.concatenate([heavy, jnp.minimum(visited, dataset.size - 1)]), weights
+
+    def refresh(self, state: Any, losses_of: LossesOf, key: Array, steps: int) -> tuple[Any, ...]:
         loss_key, batch_key = jax.random.split(key)
         rows, weights = self.dataset.rows, self.dataset.weights
-        if memory is not None:
-            pool_key = jax.random.fold_in(key, 2)
-            rows, weights = _pool.members(memory, self.dataset, self._stride, pool_key)
+        if state is not None:
+            rows, weights = self._members(state, jax.random.fold_in(key, 2))
         losses = self.dataset.losses(losses_of, loss_key, self.chunk, rows)
-        if self.forgiving:
+        if self.skips_nonfinite:
             weights = jnp.where(jnp.isfinite(losses), 1 if weights is None else weights, 0)
         worst = self._sampler.init(losses, weights)
-        if memory is not None and weights is not None:
-            memory = _pool.next_pool(memory, self._stride, rows, weights, losses)
+        if state is not None and weights is not None:
+            largest = lax.top_k(jnp.where(weights > 0, losses, -jnp.inf), len(state.heavy))[1]
+            offsets = (state.offsets + 1) % self._stratum_size
+            state = _Pool(offsets, state.totals, rows[largest], weights[largest] > 0)
         picks = self._sampler.sample(worst, batch_key, steps * self.batch_size).reshape(steps, -1)
-        return memory, worst, Batch(rows[picks], picks)
+        return state, worst, Batch(rows[picks], picks)
 
-    def __call__(self, losses: Array, memory: Any, shared: Any, batch: Any) -> tuple[Array, Any]:
-        return self._sampler.loss(shared, batch.labels, losses), memory
+    def __call__(self, losses: Array, state: Any, shared: Any, batch: Batch) -> tuple[Array, Any]:
+        return self._sampler.loss(shared, batch.labels, losses), state
 
-    def checks_every_row(self, periods: int) -> bool:
-        by_turns = self._stride == 1 or self.dataset.weights is None
-        return by_turns and periods >= self._stride and not self.forgiving
+    def visits_all(self, periods: int) -> bool:
+        in_rotation = self._stratum_size == 1 or self.dataset.weights is None
+        return in_rotation and periods >= self._stratum_size and not self.skips_nonfinite

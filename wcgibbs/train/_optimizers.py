@@ -34,7 +34,7 @@ class Iterate(NamedTuple):
     @property
     def params(self) -> PyTree:
         """Where the next gradient is taken."""
-        return self.moved.fast if _parts(self.state, optax.LookaheadState) else self.moved
+        return self.moved.fast if _find(self.state, optax.LookaheadState) else self.moved
 
 
 @contextlib.contextmanager
@@ -57,14 +57,14 @@ def as_optimizer(optimizer: Any) -> optax.GradientTransformation:
 @_mixing_dtypes()
 def first_iterate(optimizer: optax.GradientTransformation, params: PyTree) -> Iterate:
     state = optimizer.init(params)
-    if _parts(state, contrib.DifferentiallyPrivateAggregateState):
+    if _find(state, contrib.DifferentiallyPrivateAggregateState):
         raise ValueError(
             "fit does not take dpsgd or differentially_private_aggregate: they need one gradient a "
             "row, and in the worst case every row's weight depends on the others"
         )
-    if _parts(state, _WRAPPERS) and _parts(state, (*_LINE_SEARCHES, contrib.HutchinsonState)):
+    if _find(state, _WRAPPERS) and _find(state, (*_LINE_SEARCHES, contrib.HutchinsonState)):
         raise ValueError(_WRAPPER_RULES)
-    if _parts(state, optax.LookaheadState):
+    if _find(state, optax.LookaheadState):
         if isinstance(params, optax.LookaheadParams):
             raise ValueError("with lookahead, pass the plain params: fit makes the LookaheadParams")
         params = optax.LookaheadParams.init_synced(params)
@@ -72,7 +72,7 @@ def first_iterate(optimizer: optax.GradientTransformation, params: PyTree) -> It
 
 
 def strongly_typed(tree: PyTree) -> PyTree:
-    """So that every stretch of a run shares one compilation."""
+    """Removes weak types. An update would change them, and the loop would compile again."""
     tree = jax.tree.map(jnp.asarray, tree)
     return _cast_like(tree, tree)
 
@@ -98,20 +98,20 @@ def next_iterate(
 ) -> Iterate:
     """One update. Each optimizer gets only its own keywords, as some raise on an unknown one."""
     state = iterate.state
-    ascent = optax.tree.conj(grads)  # For complex parameters, JAX's gradient is its conjugate.
+    ascent = optax.tree.conj(grads)  # JAX's complex gradient is the conjugate of the ascent.
     extras: dict[str, Any] = {"value": value, "grad": ascent, "value_fn": objective}
-    if _parts(state, optax.ScaleByBacktrackingLinesearchState):
-        extras["grad"] = grads  # It conjugates for itself.
-    if _parts(state, (contrib.SophiaState, contrib.HutchinsonState)):
+    if _find(state, optax.ScaleByBacktrackingLinesearchState):
+        extras["grad"] = grads  # This search takes the conjugate itself.
+    if _find(state, (contrib.SophiaState, contrib.HutchinsonState)):
         extras["obj_fn"] = objective
-    if _parts(state, contrib.SAMState):
+    if _find(state, contrib.SAMState):
         extras = {"grad_fn": lambda params, _: optax.tree.conj(jax.grad(objective)(params))}
     update = optax.with_extra_args_support(optimizer).update
     try:
         updates, state = update(ascent, state, iterate.moved, **extras)
     except (AttributeError, TypeError, ValueError) as error:
         # Some optimizers, such as polyak_sgd, have no state that would show what they need.
-        if _parts(state, _WRAPPERS):
+        if _find(state, _WRAPPERS):
             raise ValueError(f"{_WRAPPER_RULES}. The update failed with: {error}") from error
         if isinstance(error, TypeError) and "keyword" in str(error):
             raise ValueError(
@@ -128,12 +128,13 @@ def value_and_grad_at(
     objective: Callable[[PyTree], Array],
     afresh: Array | bool = False,
 ) -> tuple[Array, PyTree]:
-    """Of an objective that is the same at every step: a line search has already found them.
+    """Reuses what the last line search stored, so the objective must be the same at every step.
 
-    Ask for them `afresh` if that search may have been on another objective.
+    `afresh` computes them anyway, for when that search may have been on another objective.
     """
     search = _closing_line_search(optimizer, iterate.state)
-    # A search keeps its value in the parameters' dtype, and after a failure mixes conjugates.
+    # A search stores its value in the parameters' dtype, which may be too narrow. After a failure
+    # it may store the conjugate of a complex gradient.
     exact = all(x.dtype in (jnp.float32, jnp.float64) for x in jax.tree.leaves(iterate.params))
     if search is None or search.grad is None or not exact:
         return jax.value_and_grad(objective)(iterate.params)
@@ -142,13 +143,13 @@ def value_and_grad_at(
         value, grads = jax.value_and_grad(objective)(iterate.params)
         return value.astype(search.value.dtype), grads
 
-    # A search that took no step may hold the last point that it tried.
+    # A search that took no step may hold the values of the last point that it tried.
     found = jnp.isfinite(search.value) & (search.learning_rate > 0) & jnp.logical_not(afresh)
     return lax.cond(found, lambda: (search.value, search.grad), computed)
 
 
 def _closing_line_search(optimizer: optax.GradientTransformation, state: Any) -> Any:
-    """The state of a line search whose step is taken as it is, with nothing after it; or None."""
+    """The state of a line search that ends the optimizer, so that its step is taken as it is."""
     if not getattr(optimizer.update, "__module__", "").startswith("optax."):
         return None
     while type(state) is tuple and state:  # A chain.
@@ -158,27 +159,26 @@ def _closing_line_search(optimizer: optax.GradientTransformation, state: Any) ->
     return state if isinstance(state, _LINE_SEARCHES) else None
 
 
-def searches(state: Any) -> bool:
-    """Whether an update evaluates the objective again and again."""
-    return bool(_parts(state, _LINE_SEARCHES))
+def has_line_search(state: Any) -> bool:
+    return bool(_find(state, _LINE_SEARCHES))
 
 
-def skips(state: Any) -> bool:
-    """Whether the optimizer passes over a gradient that is not finite."""
-    accumulating = _parts(state, optax.MultiStepsState)
-    return bool(_parts(state, optax.ApplyIfFiniteState)) or any(s.skip_state for s in accumulating)
+def skips_nonfinite(state: Any) -> bool:
+    """Whether the optimizer skips a gradient that is not finite."""
+    accumulating = _find(state, optax.MultiStepsState)
+    return bool(_find(state, optax.ApplyIfFiniteState)) or any(s.skip_state for s in accumulating)
 
 
 @_mixing_dtypes()
-def parameters_apart(iterate: Iterate) -> PyTree | None:
-    """The parameters to use, for an optimizer that takes its gradients at others; or None."""
-    if _parts(iterate.state, optax.LookaheadState):
+def evaluation_params(iterate: Iterate) -> PyTree | None:
+    """The parameters to evaluate the model at, or None if they are those that get the gradient."""
+    if _find(iterate.state, optax.LookaheadState):
         return iterate.moved.slow
     params = iterate.moved
-    for sam in _parts(iterate.state, contrib.SAMState):
-        if sam.cache is not None:  # Between two syncs the iterate is the adversary's.
+    for sam in _find(iterate.state, contrib.SAMState):
+        if sam.cache is not None:  # Between two syncs, the iterate holds SAM's perturbed params.
             params = select(sam.steps_since_sync == 0, params, _completed(sam.cache, params))
-    for free in _parts(iterate.state, contrib.ScheduleFreeState):
+    for free in _find(iterate.state, contrib.ScheduleFreeState):
         averaged = contrib.schedule_free_eval_params(
             free._replace(z=_completed(free.z, params)), params
         )
@@ -187,7 +187,7 @@ def parameters_apart(iterate: Iterate) -> PyTree | None:
 
 
 def _is_masked(node: Any) -> bool:
-    """Under `partition`, an optimizer's copy of the parameters lacks those of the others."""
+    """Under `partition`, an optimizer has placeholders for the parameters of the others."""
     return isinstance(node, optax.MaskedNode)
 
 
@@ -199,7 +199,7 @@ def _completed(held: PyTree, params: PyTree) -> PyTree:
     return jax.tree.map(_either, held, params, held, is_leaf=_is_masked)
 
 
-def _parts(state: Any, kinds: Any) -> list[Any]:
+def _find(state: Any, kinds: Any) -> list[Any]:
     """The outermost nodes of these types in an optimizer's state."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds))
     return [node for node in nodes if isinstance(node, kinds)]

@@ -1,13 +1,13 @@
 """Corrects a batch for drift, in any ball whose worst case depends on the losses' law alone.
 
 In such a ball a row's *density*, its worst-case mass over its reference mass, rises with its loss.
-Lay a batch's rows along a line, from the largest density at the last refresh to the least, each as
-long as the reference mass that it stands for. Lay them out again by their present loss. Each row
-then takes the worst-case mass that lay under its new place.
+Picture each row as an interval whose length is its reference mass. Placed end to end in the order
+of the losses at the last refresh, the intervals define a density along a line. Now place them in
+the order of the current losses. Each row takes the worst-case mass that lies on its new interval.
 
-With no drift every row keeps its own mass, so the gradient is unbiased, as that of a batch's own
-worst case is not. A row that had no mass gains some as soon as it overtakes one that had. The
-total never changes, so no drift can blow up a step or starve it.
+With no drift every row keeps its own mass, so the gradient is unbiased, unlike that of a batch's
+own worst case. A row that had no mass gains some as soon as it overtakes one that had. The total
+mass never changes, so drift cannot make a step huge or zero.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def reassigned(then: Array, now: Array, reference: Array, worst: Array) -> Array
     then, now, lengths, density = map(in_blocks, (then, now, lengths, worst / lengths))
 
     def starts(losses: Array, order: Array) -> Array:
-        """The length of the rows ahead of each. `order` breaks ties."""
+        """Where each row's interval starts. `order` breaks ties."""
 
         def ahead(their_loss: Array, their_order: Array, length: Array) -> Array:
             tied = (their_loss == losses) & (their_order < order)
@@ -46,7 +46,7 @@ def reassigned(then: Array, now: Array, reference: Array, worst: Array) -> Array
     new = starts(now, old)
 
     def taken(start: Array, length: Array, density: Array) -> Array:
-        offset = start - new  # In this form a short row keeps its digits.
+        offset = start - new  # Subtracting the starts first keeps a short interval accurate.
         overlap = jnp.minimum(lengths - offset, length + offset)
         return density * jnp.clip(overlap, 0, jnp.minimum(lengths, length))
 
@@ -54,10 +54,10 @@ def reassigned(then: Array, now: Array, reference: Array, worst: Array) -> Array
 
 
 def _sum_over_block(term: Callable[..., Array], *arrays: Array) -> Array:
-    """For each row, the sum of `term` of the entries of every row in its block.
+    """For each row, sums `term` over the rows of its block.
 
-    On a CPU, a reduction over a table of pairs takes five times as long. So does a loop that is
-    unrolled whole, since XLA then computes it again in each kernel that reads the result.
+    On a CPU, a reduction over a table of pairs takes five times as long. So does a fully unrolled
+    loop, since XLA then computes it again in each kernel that reads the result.
     """
 
     def add(total: Array, entries: list[Array]) -> tuple[Array, None]:

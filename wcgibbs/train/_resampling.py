@@ -12,7 +12,7 @@ from wcgibbs._core.floats import exponent_of, power_of_two
 from wcgibbs._core.logspace import safe_log
 from wcgibbs._core.pytree import exportable, pytree_dataclass
 from wcgibbs._core.sampling import distribution_function, draw
-from wcgibbs._core.status import Status, nan_unless
+from wcgibbs._core.status import is_answer, nan_unless
 from wcgibbs._inputs.arrays import (
     ArrayLike,
     Key,
@@ -27,12 +27,12 @@ from wcgibbs._inputs.limits import require_within
 from wcgibbs._inputs.radii import as_gamma
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs._worst_case.solutions import worst_case_of
-from wcgibbs.balls import KL, Ball, Moments, WithinGroups
+from wcgibbs.balls import Ball
 from wcgibbs.train._ranks import reassigned
 
 MAX_DRAWS = 2**28
+# The shares of a batch that `_chances` draws from each of its three laws.
 _FROM_WORST, _FROM_NEAR, _FROM_REFERENCE = 0.5, 0.35, 0.15
-_TILTS = KL, WithinGroups, Moments  # The balls whose worst case is exponential in the loss.
 
 
 @exportable
@@ -41,12 +41,12 @@ class ResamplerState(NamedTuple):
 
     Attributes:
         losses: The losses that it was solved for.
-        cumulative: The table that rows are drawn from.
+        cumulative: The cumulative probabilities that rows are drawn with.
         risk: The worst-case risk; NaN if the solve failed.
         beta: Its derivative in gamma.
         status: The solve's `Status`.
-        ratios: Each row's reference mass and worst-case mass, over its chance of being drawn. None
-            if rows are drawn from the worst case itself.
+        ratios: Each row's reference mass and worst-case mass, each divided by its chance of being
+            drawn. None if rows are drawn from the worst case itself.
     """
 
     losses: Annotated[Array, "n"]
@@ -77,7 +77,7 @@ class Resampler:
         """Solves the worst case of the whole dataset. Call it again to refresh.
 
         Args:
-            all_losses: Every row's present loss.
+            all_losses: Every row's current loss.
             weights: Sample weights, which are normalised.
 
         Returns:
@@ -90,7 +90,7 @@ class Resampler:
         losses, log_weights = as_batch(all_losses, "all_losses"), None
         if weights is not None:
             log_weights = log_of_weights(weights, "weights", losses.dtype)
-            require_shape(log_weights, losses.shape, "weights", "one entry a loss")
+            require_shape(log_weights, losses.shape, "weights", "one entry for each loss")
         ball = as_ball(self.ball, losses.shape, weights is not None)
         return _init(Atoms(losses, log_weights), self.gamma, ball)
 
@@ -125,7 +125,7 @@ class Resampler:
         Args:
             state: From `init`.
             rows: From `sample`.
-            losses: The present losses of those rows.
+            losses: The current losses of those rows.
 
         Returns:
             The value to differentiate; NaN if the refresh failed.
@@ -137,7 +137,7 @@ class Resampler:
             3.1314
         """
         losses, rows = as_batch(losses, "losses"), as_array(rows, "rows")
-        require_shape(rows, losses.shape, "rows", "one entry a loss")
+        require_shape(rows, losses.shape, "rows", "one entry for each loss")
         if state.ratios is None:
             return _drifted_risk(state, rows, losses, self.gamma)
         return _reranked_risk(state, rows, losses)
@@ -146,13 +146,14 @@ class Resampler:
 def resampler(gamma: Annotated[ArrayLike, ""], *, ball: Ball | None = None) -> Resampler:
     r"""The parts of minibatch training that reaches the full-data optimum.
 
-    A worst case within each batch does not: it is biased low. This one, $q$, is solved on all the
-    data now and then. Batches are drawn from it, and their drift since then is corrected for.
+    The worst case within each batch is biased low. Here the worst case $q$ is solved on all the
+    data now and then, which is called a *refresh*. Batches are drawn from $q$, and are corrected
+    for the *drift*: the change of their losses since the refresh.
 
     For `KL`, `WithinGroups` and `Moments`, rows are drawn from $q$ and weighted by
     $\operatorname{softmax}((\ell_\text{now} - \ell_\text{then}) / \beta)$. For other balls they
     are drawn from a mixture of $q$, the reference, and the rows that are nearest to getting mass.
-    The batch's worst-case mass is then dealt out again in the order of the present losses.
+    The batch's worst-case mass is then reassigned in the order of the current losses.
 
     Args:
         gamma: The radius.
@@ -175,7 +176,9 @@ def resampler(gamma: Annotated[ArrayLike, ""], *, ball: Ball | None = None) -> R
 def as_batch(losses: ArrayLike, name: str) -> Array:
     losses = as_floats(losses, name)
     if losses.ndim != 1 or not losses.size:
-        raise ValueError(f"{name} must be a vector with one entry a row; got shape {losses.shape}")
+        raise ValueError(
+            f"{name} must be a vector with one entry for each row; got shape {losses.shape}"
+        )
     return losses
 
 
@@ -186,10 +189,10 @@ _draw = jax.jit(draw, static_argnums=2)
 def _init(atoms: Atoms, gamma: Array, ball: Ball) -> ResamplerState:
     atoms = lax.stop_gradient(atoms)
     worst = worst_case_of(atoms, gamma, ball)
-    risk = nan_unless(worst.status <= Status.SATURATED, worst.risk)
+    risk = nan_unless(is_answer(worst.status), worst.risk)
     log_chances, beta = lax.stop_gradient((worst.measure.log_weights, worst.beta))
     ratios = None
-    if not isinstance(ball, _TILTS):
+    if not ball._is_tilt:
         reference, tilted = jnp.exp(atoms.log_shares()), jnp.exp(log_chances)
         chances = _chances(atoms.only_live(atoms.losses, atoms.extremes()[1]), reference, tilted)
         ratios = jnp.stack([reference, tilted], 1) / jnp.where(chances == 0, 1, chances)[:, None]
@@ -199,11 +202,10 @@ def _init(atoms: Atoms, gamma: Array, ball: Ball) -> ResamplerState:
 
 
 def _chances(losses: Array, reference: Array, worst: Array) -> Array:
-    """The law that rows are drawn from. A row with no worst-case mass must be able to come back.
+    """The law that rows are drawn from. It covers rows with no worst-case mass too.
 
-    The likeliest to do so are those just below the least loss with mass. Drawn from the reference
-    alone they are too rare: CVaR at a share of 2% then ends about twenty times as far from its
-    optimum.
+    Those just below the least loss with mass are the likeliest to gain some, and get extra draws.
+    Without those, CVaR at a share of 2% ends about twenty times as far from its optimum.
     """
     threshold = losses.min(where=worst > 0, initial=jnp.inf)
     mean_excess = (worst * (losses - threshold)).sum()
@@ -224,32 +226,34 @@ def _reranked(state: ResamplerState, rows: Array, now: Array) -> tuple[Array, Ar
 
 @jax.jit
 def _reranked_risk(state: ResamplerState, rows: Array, losses: Array) -> Array:
+    """The estimate for any other ball."""
     dtype = float_dtype(losses, state.losses)
     now, risk = losses.astype(dtype), state.risk.astype(dtype)
     then, worst, weights = as_one_kernel(_reranked, *lax.stop_gradient((state, rows, now)))
-    # About the refresh's risk, so that only the drift adds noise to the value.
+    # The losses are centred on the refresh's risk, so that only the drift adds noise to the value.
     level = lax.stop_gradient(risk)
     change, mass = (weights * (now - level) - worst * (then - level)).mean(), worst.mean()
-    # The batch's mass is 1 only on average. Dividing by it steadies the value, but would bias the
-    # gradient.
+    # The batch's mass is 1 only on average. Dividing by it reduces the noise of the value, but
+    # would bias the gradient, so the gradient is left undivided.
     fixed = lax.stop_gradient(change)
     return risk + fixed / jnp.where(mass == 0, 1, mass) + (change - fixed)
 
 
 @jax.jit
 def _drifted_risk(state: ResamplerState, rows: Array, losses: Array, gamma: Array) -> Array:
+    """The estimate for a ball whose worst case is a tilt: the batch is tilted by its drift."""
     dtype = float_dtype(losses, state.losses)
     risk, old_beta = state.risk.astype(dtype), state.beta.astype(dtype)
     drift = losses.astype(dtype) - state.losses.at[rows].get(mode="fill").astype(dtype)
     fixed, gamma = lax.stop_gradient((drift, gamma.astype(drift.dtype)))
-    # A stale beta near 0, as equal first losses give, would put the whole gradient on one row. The
-    # floor is the beta of the drift alone, and vanishes as training settles.
+    # If the losses were nearly equal at the refresh, beta is near 0 and would put the whole
+    # gradient on one row. So beta is raised to that of the drift alone, which shrinks in training.
     unit = power_of_two(exponent_of(abs(fixed).max()), dtype)  # So that the squares stay in range.
     scaled = fixed / unit
     beta = jnp.fmax(old_beta, unit * scaled.std() / jnp.sqrt(2 * gamma))
     exponents = jnp.where(beta > 0, (scaled - scaled.mean()) * unit / beta, 0)
     weights = jax.nn.softmax(exponents)
-    # The dual objective at this beta, which is the refresh's risk when nothing has drifted.
+    # The result is the dual objective at this beta. With no drift it is the refresh's risk.
     spent = (weights * exponents).sum() - jax.nn.logsumexp(exponents, b=1 / len(drift))
     degenerate = (gamma == 0) | (gamma == jnp.inf) | (old_beta == jnp.inf)
     correction = jnp.where(degenerate, 0, (beta - old_beta) * gamma - beta * spent)

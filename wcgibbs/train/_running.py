@@ -10,7 +10,7 @@ from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import safe_log
 from wcgibbs._core.pytree import exportable, pytree_dataclass, select, static
 from wcgibbs._core.segments import segment_sum
-from wcgibbs._core.status import Status, nan_unless
+from wcgibbs._core.status import is_answer, nan_unless
 from wcgibbs._inputs.arrays import (
     ArrayLike,
     as_count,
@@ -23,10 +23,11 @@ from wcgibbs._inputs.limits import require_within
 from wcgibbs._inputs.radii import as_gamma
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs._worst_case.solutions import worst_case_of
-from wcgibbs.balls import Ball, Moments, WithinGroups
+from wcgibbs.balls import Ball
 from wcgibbs.train._resampling import as_batch
 
 State = TypeVar("State")
+WINDOW = 2048
 _MAX_STATE = 10**8
 _SHARE_MEMORY = 32  # Shares do not move with the model, so they are averaged this much longer.
 
@@ -118,7 +119,7 @@ class RunningRisk:
         if groups is None or self.num_groups is None:
             return _update_window(state, losses, self.gamma, self.ball)
         groups = as_indices(groups, "groups", self.num_groups)
-        require_shape(groups, losses.shape, "groups", "one entry a loss")
+        require_shape(groups, losses.shape, "groups", "one entry for each loss")
         return update_groups(state, losses, groups, self.gamma, self.window, self.ball)
 
 
@@ -126,7 +127,7 @@ def running_risk(
     gamma: Annotated[ArrayLike, ""],
     *,
     num_groups: int | None = None,
-    window: int = 2048,
+    window: int = WINDOW,
     ball: Ball | None = None,
 ) -> RunningRisk:
     r"""A minibatch objective whose worst case is solved over about the last `window` losses.
@@ -159,8 +160,8 @@ def running_risk(
         require_within(window, _MAX_STATE, "losses in the window", "use a shorter window")
     else:
         num_groups = as_group_count(num_groups)
-    if num_groups is None and isinstance(ball, WithinGroups | Moments):
-        raise ValueError(f"ball={type(ball).__name__} describes fixed rows, which a stream lacks")
+    if num_groups is None and isinstance(ball, Ball) and ball._per_row:
+        raise ValueError(f"ball={ball._name} describes fixed rows, which a stream lacks")
     ball = None if ball is None else as_ball(ball, (num_groups or window,), padded=True)
     return RunningRisk(as_gamma(gamma), num_groups, window, ball)
 
@@ -168,7 +169,7 @@ def running_risk(
 def _worst_case(atoms: Atoms, gamma: Array, ball: Ball | None) -> tuple[Array, Array]:
     """The worst-case weights and risk, held constant in the losses; NaN if the solve failed."""
     worst = worst_case_of(lax.stop_gradient(atoms), gamma, ball)
-    risk = nan_unless(worst.status <= Status.SATURATED, worst.risk)
+    risk = nan_unless(is_answer(worst.status), worst.risk)
     return lax.stop_gradient(worst.measure.weights), risk
 
 

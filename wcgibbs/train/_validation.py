@@ -1,28 +1,26 @@
-"""Held-out rows, and the record of the step that did best on them."""
+"""The held-out rows of a training run."""
 
 import warnings
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
-from wcgibbs._core.pytree import PyTree, pytree_dataclass, select, static
+from wcgibbs._core.pytree import pytree_dataclass, static
 from wcgibbs._inputs.arrays import ArrayLike, PyTreeLike, as_count, is_concrete
-from wcgibbs.balls import Ball, Moments, WithinGroups
+from wcgibbs.balls import Ball
 from wcgibbs.train._dataset import Dataset, as_dataset
 
 
 @pytree_dataclass
 class Validation:
-    r"""Held-out rows for `fit`, where they need more than the rows themselves.
+    r"""Held-out rows for `fit`, with their own groups, weights or ball.
 
     The validation risk is their worst-case risk, $\max_{q \in B_\gamma} \sum_i q_i \ell_i$.
 
     Attributes:
         data: Rows like those of `fit`'s `data`.
-        groups: One id or name a row. If given, only the mix of groups may shift. Otherwise any row
-            may, and a run with `groups` warns of that unless `gamma` or `ball` is given.
+        groups: One id or name for each row. If given, only the mix of groups may shift. Otherwise
+            any row may, and a run with `groups` warns of that unless `gamma` or `ball` is given.
         weights: Sample weights.
         gamma: The radius; that of the run by default. At 0 the risk is the mean loss, and at `inf`
             it is that of the worst group or row.
@@ -54,16 +52,12 @@ class Validation:
 def as_held_out(
     validation: PyTreeLike | Validation, training: Dataset, every: int
 ) -> tuple[Dataset, int]:
-    """The rows, and the steps between checks, of which `every` is the default."""
+    """The held-out rows, and the number of steps between checks. `every` is its default."""
     given = validation if isinstance(validation, Validation) else Validation(validation)
     both_grouped = training.groups is not None and given.groups is not None
-    if (
-        isinstance(training.ball, WithinGroups | Moments)
-        and not both_grouped
-        and given.ball is None
-    ):
+    if training.ball._per_row and not both_grouped and given.ball is None:
         raise ValueError(
-            f"the arrays of {type(training.ball).__name__} describe the training data: pass "
+            f"the arrays of {training.ball._name} describe the training data: pass "
             "validation=Validation(data, ball=...) with those of the held-out rows"
         )
     if training.groups is not None and all(
@@ -96,24 +90,3 @@ def as_held_out(
 def _layout(dataset: Dataset) -> tuple[Any, list[int]]:
     leaves, structure = jax.tree.flatten(dataset.points)
     return structure, [leaf.ndim for leaf in leaves]
-
-
-class Answer(NamedTuple):
-    """What `fit` returns of one step."""
-
-    params: PyTree
-    optimizer_state: Any
-    state: PyTree
-    steps: Array
-
-
-class Best(NamedTuple):
-    answer: Answer
-    risk: Array
-    waited: Array  # The checks since it was found.
-
-    def after(self, answer: Answer, risk: Array) -> "Best":
-        """A risk that is not finite is beaten by any later one."""
-        better = (jnp.isfinite(risk) & (risk < self.risk)) | ~jnp.isfinite(self.risk)
-        waited = jnp.where(better & jnp.isfinite(risk), 0, self.waited + 1)
-        return Best(*select(better, (answer, risk), (self.answer, self.risk)), waited)
