@@ -261,13 +261,14 @@ def compare_models(
     generator = host_generator(key)
     clusters = arguments.as_clusters(cluster, live)
     # The sum only sets the order in which rows are dealt. It is scaled so that it cannot overflow.
-    units = units_of(sum(x / 128 for x in given.values()), weights, clusters, generator)
+    total: Any = sum(x / 128 for x in given.values())
+    units = units_of(total, weights, clusters, generator)
     counts = bootstrap.draw_counts(units, generator)
     radii = np.union1d(gammas, _SCAN * gammas.max())
     for sentence in warnings:
         warn(sentence, stacklevel=2)
 
-    models: dict[Hashable, _Model] = {}
+    models: dict[Any, _Model] = {}
     pairs: dict[tuple[Hashable, Hashable], Pair] = {}
     steps = len(given) * (len(gammas) + 1) + len(given) * (len(given) - 1) // 2
     with progress_bar(progress, "compare", steps) as bar:
@@ -307,7 +308,7 @@ def _difference(
     margins = abs(percentile_margins(noise, units))
     warnings = []
     if not exact or units.clusters is not None:
-        warnings += caveats.about_noise(noise, gammas, units, margins.any(0))
+        warnings += caveats.about_noise(noise, gammas, units, margins.max(0) > 0)
     disagreements = units.count(differ)
     if disagreements < FEW_UNITS and (exact or disagreements < units.bundles / 2):
         rate = unseen_rate(effective_trials(differ, first.sample.shares, units))
