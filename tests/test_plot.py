@@ -1,5 +1,7 @@
 """What the figures show of awkward results."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from matplotlib import pyplot
@@ -31,6 +33,22 @@ def test_every_name_is_in_the_legend(draw, result, ax):
     draw({"_nolegend_": result}, ax)
     shown = [text.get_text() for text in ax.get_legend().get_texts()]
     assert [name for name in shown if name != "equal weights"] == ["_base", "0", "_nolegend_"]
+
+
+def test_a_failed_result_is_left_out_with_a_note(ax):
+    status, ones = np.array([wg.Status.CONVERGED, wg.Status.INACCURATE]), np.ones(2)
+    curve = wg.plot.risk_curves(dataclasses.replace(CURVE, status=status), ax).lines[-1]
+    np.testing.assert_equal(curve.get_ydata(), [1, np.nan])
+    assert "failed status" in ax.get_title("right")
+    worst = wg.WorstCase(HEAVY, 1.0, 1.0, 1.0, status[1], 1)
+    assert np.isnan(wg.plot.concentration(worst, ax).lines[-2].get_ydata()).all()
+    gaps = wg.GibbsGap(2 * ones, *[ones] * 6, np.array([1.0, 2.0]), ones, status)
+    np.testing.assert_equal(
+        wg.plot.information(gaps, ax).containers[-1][0].get_ydata(), [2, np.nan]
+    )
+    parts = wg.GapDecomposition(0.5, 9.0, 1.0, status[1], *[1.0] * 5)
+    widths = [bar.get_width() for bar in wg.plot.gap(parts, ax).containers[-1]]
+    np.testing.assert_equal(widths, [np.nan] * 4 + [0.5])
 
 
 def test_a_skipped_step_moves_no_other(ax):

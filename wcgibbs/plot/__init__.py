@@ -1,7 +1,8 @@
 """Figures of results, in matplotlib (the `plot` extra).
 
 Each function takes a result and an optional `ax`, and returns the axes. Where several results make
-sense, a mapping from names to results draws them together.
+sense, a mapping from names to results draws them together. A result whose status is a failure is
+left out, and a note above the axes says so.
 """
 
 from wcgibbs.plot import _pages  # noqa: F401  (Registers each report's figures.)

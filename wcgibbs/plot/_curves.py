@@ -12,18 +12,7 @@ from wcgibbs._audit.findings import AuditCurve
 from wcgibbs._audit.result import Audit
 from wcgibbs._core.status import Status
 from wcgibbs._worst_case.solutions import RiskCurve
-from wcgibbs.plot._drawing import (
-    POINTS,
-    RULE,
-    add_legend,
-    add_line,
-    axes,
-    by_name,
-    expect,
-    lanes_of,
-    literal,
-    short,
-)
+from wcgibbs.plot import _drawing as drawing
 from wcgibbs.train import Fit
 
 if TYPE_CHECKING:
@@ -38,10 +27,10 @@ def risk_curves(
     """The worst-case risk against gamma, with hollow marks where the ball is saturated.
 
     Args:
-        curves: A result, or a mapping from names to results. A `RiskCurve` from a `vmap` draws a
-            line a lane. An `Audit` adds its interval and its limit, and, when alone, the risk if
-            only groups or named columns shift. A `ModelComparison` draws each model with its
-            interval.
+        curves: A result, or a mapping from names to results. A `RiskCurve` from a `vmap` draws one
+            line for each lane. An `Audit` adds its interval, its limit and its certificate. A lone
+            `Audit` also adds the risk if only groups or named columns shift. A `ModelComparison`
+            draws each model with its interval.
         ax: Where to draw; a new figure by default.
 
     Returns:
@@ -54,57 +43,53 @@ def risk_curves(
         'worst-case risk'
     """
     given = curves.curves if isinstance(curves, ModelComparison) else curves
-    named = by_name(given, (RiskCurve, Audit))
+    named = drawing.by_name(given, (RiskCurve, Audit))
     balls = {x.ball for x in (curves, *dict(named).values()) if hasattr(x, "ball")}
-    ax = axes(ax, _radius(balls.pop() if len(balls) == 1 else None), "worst-case risk")
+    ax = drawing.axes(
+        ax, _radius_label(balls.pop() if len(balls) == 1 else None), "worst-case risk"
+    )
     radii = []
-    limits: set[Any] = set()
     for name, result in named:
         curve = result.curve if isinstance(result, Audit) else result
-        for label, (gamma, risk, status) in lanes_of(name, curve.gamma, curve.risk, curve.status):
-            order = np.argsort(gamma)
-            line = add_line(ax, gamma[order], risk[order], label, "." if len(gamma) < 16 else "")
-            full = status == Status.SATURATED
-            if full.any():
-                first = np.flatnonzero(full)[np.argmin(gamma[full])]
-                ax.scatter(
-                    gamma[first],
-                    risk[first],
-                    facecolor="white",
-                    edgecolor=line.get_color(),
-                    zorder=3,
-                )
+        risks = drawing.only_answers(ax, curve.status, curve.risk)
+        for label, gamma, risk, status in drawing.lanes_of(name, curve.gamma, risks, curve.status):
+            line = _add_curve(ax, gamma, risk, label, "." if len(gamma) < 16 else "")
+            if (saturated := status == Status.SATURATED).any():
+                first = gamma[saturated].argmin()
+                _add_rings(ax, gamma[saturated][first], risk[saturated][first], line)
             radii.append(gamma)
         if isinstance(curve, AuditCurve):
-            _band(ax, curve, line)
-        if isinstance(result, Audit):
-            limits |= {result.limit} - {None, np.inf, -np.inf}
-            if result.certificate is not None:
-                certified = f"{name}, certified" if name else "certified"
-                bound = add_line(ax, gamma[order], result.certificate.risk[order], certified, "v")
-                bound.set(color=line.get_color(), linestyle="-.", markersize=4)
-            if len(named) == 1 and (result.group_curve or result.feature_curve):
-                line.set_label(name or "any row may shift")
-                _narrower_shifts(ax, result, order)
-    for limit in limits:
-        ax.axhline(limit, label=f"limit {limit:g}", **RULE)
+            _add_band(ax, curve, line)
+        if isinstance(result, Audit) and result.certificate is not None:
+            label = f"{name}, certified" if name else "certified"
+            bound = _add_curve(ax, gamma, result.certificate.risk, label, "v")
+            bound.set(color=line.get_color(), linestyle="-.", markersize=4)
+    if (
+        len(named) == 1
+        and isinstance(result, Audit)
+        and (result.group_curve or result.feature_curve)
+    ):
+        line.set_label(name or "any row may shift")
+        _add_narrower_shifts(ax, result)
+    for limit in {getattr(result, "limit", None) for _, result in named} - {None, np.inf, -np.inf}:
+        ax.axhline(limit, label=f"limit {limit:g}", **drawing.GUIDE)
     _scale_radii(ax, np.concatenate(radii))
-    return add_legend(ax)
+    return drawing.add_legend(ax)
 
 
-def _narrower_shifts(ax: Axes, report: Audit, order: np.ndarray) -> None:
-    gamma = np.asarray(report.curve.gamma)[order]
+def _add_narrower_shifts(ax: Axes, report: Audit) -> None:
+    gamma = report.curve.gamma
     if report.group_curve is not None:
-        line = add_line(ax, gamma, report.group_curve.risk[order], "only groups shift", ".")
-        if report.shuffled_group_risk is not None:
-            shuffled = report.shuffled_group_risk[order]
-            ax.plot(gamma, shuffled, ":", color=line.get_color(), label="the same, labels shuffled")
+        line = _add_curve(ax, gamma, report.group_curve.risk, "only groups shift")
+        if (risk := report.shuffled_group_risk) is not None:
+            shuffled = _add_curve(ax, gamma, risk, "the same, labels shuffled", "")
+            shuffled.set(color=line.get_color(), linestyle=":")
     if (curve := report.feature_curve) is not None:
-        _band(ax, curve, add_line(ax, gamma, curve.risk[order], "only named columns shift", "."))
+        _add_band(ax, curve, _add_curve(ax, gamma, curve.risk, "only named columns shift"))
 
 
 def differences(comparison: ModelComparison, ax: Axes | None = None) -> Axes:
-    """Each model's worst-case risk less that of the one with the least mean loss.
+    """Each model's worst-case risk minus that of the model with the least mean loss.
 
     The bands are paired 95% intervals, and a ring marks where the ranking flips.
 
@@ -121,25 +106,24 @@ def differences(comparison: ModelComparison, ax: Axes | None = None) -> Axes:
         >>> wg.plot.differences(comparison).lines[0].get_label()
         'b less a'
     """
-    means = expect(comparison, (ModelComparison,)).means
+    means = drawing.expect(comparison, (ModelComparison,)).means
     best = min(means, key=means.__getitem__)
-    ax = axes(ax, _radius(comparison.ball), "difference in worst-case risk")
+    ax = drawing.axes(ax, _radius_label(comparison.ball), "difference in worst-case risk")
     radii = np.asarray(comparison.curves[best].gamma)
-    order = np.argsort(radii)
     for name in (name for name in means if name != best):
         curve = comparison.difference(name, best)
-        label = literal(f"{short(name)} less {short(best)}")
-        line = add_line(ax, radii[order], curve.risk[order], label, ".")
-        _band(ax, curve, line)
+        label = drawing.literal(f"{drawing.short(name)} less {drawing.short(best)}")
+        line = _add_curve(ax, radii, curve.risk, label)
+        _add_band(ax, curve, line)
         flips = [gamma for gamma in comparison.crossings(name, best) if gamma >= radii.min()]
-        ax.scatter(flips, np.zeros(len(flips)), c="white", edgecolor=line.get_color(), zorder=3)
-    ax.axhline(0, **RULE)
+        _add_rings(ax, flips, np.zeros(len(flips)), line)
+    ax.axhline(0, **drawing.GUIDE)
     _scale_radii(ax, radii)
-    return add_legend(ax)
+    return drawing.add_legend(ax)
 
 
 def history(fits: Fit | Mapping[str, Fit], ax: Axes | None = None) -> Axes:
-    """The objective at each step, averaged over short stretches in a long run.
+    """The objective at each step. In a long run, neighbouring steps are averaged.
 
     A run with `validation` adds its validation risk, dashed, with a mark at the step it returned.
 
@@ -158,27 +142,27 @@ def history(fits: Fit | Mapping[str, Fit], ax: Axes | None = None) -> Axes:
         >>> print(wg.plot.history(fit).lines[0].get_xdata())
         [0 1 2]
     """
-    named = by_name(fits, (Fit,))
-    ax = axes(ax, "step", "training objective")
+    named = drawing.by_name(fits, (Fit,))
+    ax = drawing.axes(ax, "step", "training objective")
     for name, result in named:
         drawn = []
-        for label, (values,) in lanes_of(name, result.history):
+        for label, values in drawing.lanes_of(name, result.history):
             steps = np.flatnonzero(np.isfinite(values))
-            starts = np.arange(0, len(steps), max(1, len(steps) // POINTS))
+            starts = np.arange(0, len(steps), max(1, len(steps) // drawing.POINTS))
             means = [part.mean(dtype=float) for part in np.split(values[steps], starts)[1:]]
-            drawn.append(add_line(ax, steps[starts], means, label))
+            drawn.append(drawing.add_line(ax, steps[starts], means, label))
         if result.validation_history is None:
             continue
-        checks = lanes_of(name, result.validation_steps, result.validation_history)
-        for line, (_, (steps, risks)) in zip(drawn, checks, strict=True):
+        checks = drawing.lanes_of(name, result.validation_steps, result.validation_history)
+        for line, (_, steps, risks) in zip(drawn, checks, strict=True):
             best = [int(np.argmin(np.where(np.isfinite(risks), risks, np.inf)))]
             ax.plot(steps, risks, "o--", color=line.get_color(), markevery=best)
         ax.set_ylabel("training objective; validation risk (dashed)")
-    return add_legend(ax)
+    return drawing.add_legend(ax)
 
 
-def _radius(ball: str | None) -> str:
-    return r"radius $\gamma$" + (f" of the {literal(ball)} ball" if ball else "")
+def _radius_label(ball: str | None) -> str:
+    return r"radius $\gamma$" + (f" of the {drawing.literal(ball)} ball" if ball else "")
 
 
 def _scale_radii(ax: Axes, radii: np.ndarray) -> None:
@@ -187,7 +171,16 @@ def _scale_radii(ax: Axes, radii: np.ndarray) -> None:
         ax.set_xscale("log")
 
 
-def _band(ax: Axes, curve: Any, line: Line2D) -> None:
+def _add_curve(ax: Axes, gamma: Any, risk: Any, label: str | None, marker: str = ".") -> Line2D:
+    order = np.argsort(gamma)
+    return drawing.add_line(ax, gamma[order], risk[order], label, marker)
+
+
+def _add_rings(ax: Axes, x: Any, y: Any, line: Line2D) -> None:
+    ax.scatter(x, y, facecolor="white", edgecolor=line.get_color(), zorder=3)
+
+
+def _add_band(ax: Axes, curve: Any, line: Line2D) -> None:
     order = np.argsort(curve.gamma)
     gamma, low, high = (np.asarray(x)[order] for x in (curve.gamma, curve.low, curve.high))
     if len(order) == 1:  # A band would have no width.

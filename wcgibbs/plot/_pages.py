@@ -1,11 +1,8 @@
 """The figures of each report's HTML page."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
 from wcgibbs._audit.comparison import ModelComparison
 from wcgibbs._audit.result import Audit
@@ -15,9 +12,6 @@ from wcgibbs._report.page import figures_of
 from wcgibbs.plot._curves import differences, risk_curves
 from wcgibbs.plot._gaps import gap
 from wcgibbs.plot._rows import concentration, group_lifts, slices
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 @figures_of.register
@@ -44,12 +38,12 @@ def _gap_figures(report: GapAttribution) -> list[tuple[str, bytes]]:
     return [("Where the gap comes from", _svg(gap, report))]
 
 
-def _svg(draw: Callable[[Any, Axes], Axes], result: Any) -> bytes:
-    """The same bytes for the same result, whatever the user's style and backend."""
+def _svg(draw: Callable[..., object], result: object) -> bytes:
+    """Draws a result as SVG. The bytes do not depend on the user's matplotlib style or backend."""
     figure, style = (import_extra(f"matplotlib.{name}", "plot") for name in ("figure", "style"))
     settings = {"svg.fonttype": "none", "svg.hashsalt": "wcgibbs", "font.size": 11}
     with style.context(["default", settings]), warnings.catch_warnings():
-        # The browser sets the text, in fonts that have the glyphs which matplotlib's lack.
+        # The browser draws the text in its own fonts, so glyphs that matplotlib lacks do no harm.
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         canvas, file = figure.Figure((6.4, 4.4), layout="constrained"), io.BytesIO()
         draw(result, canvas.subplots())

@@ -11,23 +11,12 @@ import numpy as np
 from wcgibbs._audit.result import Audit
 from wcgibbs._measures.measure import Measure
 from wcgibbs._worst_case.solutions import WorstCase
-from wcgibbs.plot._drawing import (
-    BARS,
-    POINTS,
-    RULE,
-    add_legend,
-    add_line,
-    axes,
-    by_name,
-    expect,
-    label_rows,
-    lanes_of,
-)
+from wcgibbs.plot import _drawing as drawing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LINES = 20  # Of labels, which fit beside the bars.
+_LINES = 20  # This many lines of labels fit beside the bars.
 
 
 def slices(report: Audit, ax: Axes | None = None) -> Axes:
@@ -48,18 +37,16 @@ def slices(report: Audit, ax: Axes | None = None) -> Axes:
         >>> wg.plot.slices(report).get_xlabel()
         'mean loss on held-out rows'
     """
-    found = expect(report, (Audit,)).slices
+    found = drawing.expect(report, (Audit,)).slices
     if not found:
         raise ValueError("this audit has no slices: it needs shift_in=, and a clear weak spot")
-    ax = axes(ax, "mean loss on held-out rows", "")
-    names = [
-        textwrap.fill(f"{own.description} ({own.share:.0%})", 34, max_lines=4) for own in found
-    ]
-    rows = label_rows(ax, names)
+    ax = drawing.axes(ax, "mean loss on held-out rows", "")
+    names = (f"{own.description} ({own.share:.0%})" for own in found)
+    rows = drawing.label_rows(ax, [textwrap.fill(name, 34, max_lines=4) for name in names])
     ax.hlines(rows, [own.low for own in found], [own.high for own in found], color="C3")
     ax.plot([own.mean for own in found], rows, "o", color="C3")
-    ax.axvline(report.mean, label="all rows", **RULE)
-    return add_legend(ax)
+    ax.axvline(report.mean, label="all rows", **drawing.GUIDE)
+    return drawing.add_legend(ax)
 
 
 def concentration(
@@ -81,33 +68,33 @@ def concentration(
         >>> print(wg.plot.concentration(worst).lines[0].get_ydata().round(3))
         [0.634 0.863 1.   ]
     """
-    named = by_name(results, (WorstCase, Measure, Audit))
-    ax = axes(ax, "heaviest share of the rows", "share of the mass")
+    named = drawing.by_name(results, (WorstCase, Measure, Audit))
+    ax = drawing.axes(ax, "heaviest share of the rows", "share of the mass")
     longest = 1
     for name, result in named:
-        source = result.measure if isinstance(result, WorstCase) else result
-        if isinstance(source, Audit):
-            weights = source.weights
-        else:  # Its mass may be past the range of its dtype.
-            log_weights = np.asarray(source.log_weights, float)
-            weights = np.exp(log_weights - log_weights.max(-1, keepdims=True))
-        for label, (row,) in lanes_of(name, weights):
-            carried = np.cumsum(np.sort(row.astype(float))[::-1])
-            count = np.unique(np.geomspace(1, len(row), POINTS).round().astype(int))
-            if isinstance(result, Audit):
-                label = label or rf"worst case at $\gamma$ = {result.gamma:.3g}"
-            add_line(ax, count / len(row), carried[count - 1] / carried[-1], label)
+        if isinstance(result, Audit):
+            name, weights = name or rf"worst case at $\gamma$ = {result.gamma:.3g}", result.weights
+        else:  # A measure's total mass may overflow its dtype, so we divide by the largest weight.
+            logs = np.asarray(getattr(result, "measure", result).log_weights, float)
+            weights = np.exp(logs - logs.max(-1, keepdims=True))
+        if isinstance(result, WorstCase):
+            weights = drawing.only_answers(ax, np.asarray(result.status)[..., None], weights)
+        for label, row in drawing.lanes_of(name, weights):
+            carried = np.cumsum(np.sort(row)[::-1])
+            count = np.unique(np.geomspace(1, len(row), drawing.POINTS).round().astype(int))
+            drawing.add_line(ax, count / len(row), carried[count - 1] / carried[-1], label)
             longest = max(longest, len(row))
-    equal = np.geomspace(1 / longest, 1, POINTS)
-    ax.plot(equal, equal, label="equal weights", **RULE)
+    equal = np.geomspace(1 / longest, 1, drawing.POINTS)
+    ax.plot(equal, equal, label="equal weights", **drawing.GUIDE)
     ax.set_xscale("log")
-    return add_legend(ax)
+    return drawing.add_legend(ax)
 
 
 def group_lifts(report: Audit, ax: Axes | None = None) -> Axes:
-    """Each group's share under the worst case over its share in the data; the extremes, if many.
+    """Each group's lift: its share of the worst case, divided by its share of the data.
 
-    Groups of under 30 rows are left out, unless there are no others.
+    Of many groups, only the highest and the lowest are drawn. Groups of under 30 rows are left out,
+    unless there are no others.
 
     Args:
         report: An audit that was given `by`.
@@ -122,21 +109,19 @@ def group_lifts(report: Audit, ax: Axes | None = None) -> Axes:
         >>> [label.get_text() for label in wg.plot.group_lifts(report).get_yticklabels()]
         ['site=b', 'site=a']
     """
-    groups = expect(report, (Audit,)).large_groups or report.groups
+    groups = drawing.expect(report, (Audit,)).large_groups or report.groups
     if not groups:
         raise ValueError("this audit has no groups: pass by= to audit")
-    lines = 1 + max(group.name.count("\n") for group in groups[:BARS] + groups[-BARS:])
-    bars = min(BARS, max(_LINES // lines, 2))
+    lines = 1 + max(
+        group.name.count("\n") for group in groups[: drawing.BARS] + groups[-drawing.BARS :]
+    )
+    bars = min(drawing.BARS, max(_LINES // lines, 2))
     if len(groups) > bars:
         lowest = max(bars // 4, 1)
         groups = groups[: bars - lowest] + groups[-lowest:]
-    ax = axes(ax, rf"worst-case share / share, at $\gamma$ = {report.gamma:.3g}", "")
+    ax = drawing.axes(ax, rf"worst-case share / share, at $\gamma$ = {report.gamma:.3g}", "")
     lifts = np.array([group.lift for group in groups])
-    ax.barh(
-        label_rows(ax, [g.name for g in groups]),
-        lifts - 1,
-        left=1,
-        color=np.where(lifts > 1, "C3", "C0"),
-    )
-    ax.axvline(1, **RULE)
+    rows = drawing.label_rows(ax, [group.name for group in groups])
+    ax.barh(rows, lifts - 1, left=1, color=np.where(lifts > 1, "C3", "C0"))
+    ax.axvline(1, **drawing.GUIDE)
     return ax
