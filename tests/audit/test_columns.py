@@ -249,21 +249,23 @@ TOKYO = datetime.timezone(datetime.timedelta(hours=9))
         (
             datetime.timedelta(hours=-9),
             datetime.timedelta(1, 1.5),
-            ["-9:00:00", "1 day, 0:00:01.5"],
+            ["-09:00:00", "1 day, 00:00:01.5"],
         ),
-        (datetime.time(9), datetime.time(10, 30), ["9:00:00", "10:30:00"]),
+        (datetime.time(9), datetime.time(10, 30), ["09:00:00", "10:30:00"]),
+        ("9:00", "10:30", ["09:00:00", "10:30:00"]),
+        ("13/01/2020", "01/02/2020", ["2020-01-13", "2020-02-01"]),
     ],
 )
 def test_numbers_and_times_are_ordered_in_every_container(low, high, levels):
     for hold in HOLDERS:
-        feature = as_feature("x", hold([high, None, low, high]), np.ones(4, bool))
+        feature = as_feature("x", hold([high, None, low, high]), np.ones(4, bool), [])
         assert feature.ordered and feature.levels == levels
         assert feature.codes.tolist() == [1, MISSING, 0, 1]
 
 
 def test_periods_and_tensors_are_ordered():
     for column in (pd.Series(TIMES).dt.to_period("D"), Tensor([9, 10, 9, 10])):
-        feature = as_feature("x", column, np.ones(4, bool))
+        feature = as_feature("x", column, np.ones(4, bool), [])
         assert feature.ordered and feature.codes.tolist() == [0, 1, 0, 1]
 
 
@@ -271,13 +273,21 @@ def test_many_values_are_binned_alike_in_every_dtype():
     counts, live = np.random.default_rng(0).integers(0, 2**16, 2000), np.ones(2000, bool)
     times = np.datetime64("2020-01-01") + counts.astype("m8[m]")
     for one, other in [(counts.astype("uint16"), counts / 1), (times, times.astype("M8[ns]"))]:
-        one, other = as_feature("x", one, live), as_feature("x", other, live)
+        one, other = as_feature("x", one, live, []), as_feature("x", other, live, [])
         assert one.levels == other.levels and (one.codes == other.codes).all()
     assert all(len(level) == 10 or level.endswith(":00") for level in one.levels)  # Whole hours.
 
 
-def test_times_with_and_without_a_zone_have_no_order():
-    with pytest.raises(
-        ValueError, match=r"shift_in\['x'\] has times with a zone and times without"
-    ):
-        as_feature("x", [UTC[0], DAYS[0]], np.ones(2, bool))
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ([UTC[0], DAYS[0]], "times that have a zone with times that have none"),
+        ([DAYS[0], datetime.time(9)], "mixes dates with times of day"),
+        (["01/02/2020", "02/01/2020"], "'01/02/2020' does not show which part is the day"),
+        (["2020-01-01", "2020-01-02", "2020-02-30"], "'2020-02-30' is not a date"),
+    ],
+)
+def test_times_with_no_single_reading_are_labels_with_a_warning(values, reason):
+    warnings = []
+    assert not as_feature("x", values, np.ones(len(values), bool), warnings).ordered
+    assert "shift_in['x'] was taken as labels" in warnings[0] and reason in warnings[0]

@@ -2,7 +2,9 @@
 
 import base64
 import csv
+import dataclasses
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import pytest
 from scipy.special import rel_entr
 from scipy.stats import binomtest
 
+from wcgibbs._cli import commands
 from wcgibbs._cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -101,24 +104,8 @@ def test_several_losses_are_compared_and_each_is_gated(capsys):
 
 
 def test_the_gap_is_test_less_train(capsys):
-    assert (
-        main(
-            [
-                "gap",
-                "a.csv",
-                "b.csv",
-                "--loss",
-                "error",
-                "--by",
-                "site",
-                "--json",
-                "-",
-                "--html",
-                "r.html",
-            ]
-        )
-        == 0
-    )
+    flags = "--loss error --by site --json - --html r.html"
+    assert main(["gap", "a.csv", "b.csv", *flags.split()]) == 0
     report = stored(capsys.readouterr().out)
     assert report["gap"] == pytest.approx(120 / 400 - 120 / 600)
     assert report["mix"] == pytest.approx((1 / 2 - 1 / 3) * (180 / 400 - 60 / 600))
@@ -179,3 +166,40 @@ def test_a_range_adds_a_certificate(capsys):
     assert "must lie in [-1, 0.5]" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="2"):
         main([*flags, "1", "0"])
+
+
+GATE = ["audit", "a.csv", "--loss", "error", "--limit", "0.3", "--require-gamma", "1"]
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_no_output_overwrites_an_input_under_another_name(link):
+    link("a.csv", "link.csv")
+    before = Path("a.csv").read_bytes()
+    with pytest.raises(SystemExit, match="2"):
+        main([*GATE, "--json", "link.csv"])
+    assert Path("a.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "loop"], ids=["long", "loop"])
+def test_an_impossible_name_is_not_a_failed_gate(name, capsys):
+    os.symlink("loop", "loop")
+    for command in ([*GATE, "--json", name], ["audit", name, "--loss", "error"]):
+        assert main(command) == 2 and name in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_is_not_a_failed_gate(capsys, monkeypatch):
+    assert main([*GATE, "--json", "/dev/full"]) == 2 and "/dev/full" in capsys.readouterr().err
+    for stream, status in {"stderr": 1, "stdout": 2}.items():
+        with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+            patch.setattr(sys, stream, full)
+            assert main(GATE) == status
+    assert "standard output: No space left" in capsys.readouterr().err
+
+
+def test_a_crash_or_an_unknown_radius_is_not_a_failed_gate(capsys, monkeypatch):
+    unknown = dataclasses.replace(commands.audit(ERROR, limit=0.3), breaking_gamma=np.nan)
+    monkeypatch.setattr(commands, "audit", lambda *_, **__: unknown)
+    assert main(GATE) == 2 and "could not be computed" in capsys.readouterr().err
+    monkeypatch.setattr(commands, "audit", lambda *_, **__: {}["key"])
+    assert main(GATE) == 2 and "KeyError" in capsys.readouterr().err

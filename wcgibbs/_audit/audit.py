@@ -10,7 +10,7 @@ import numpy as np
 
 from wcgibbs._audit import arguments, bootstrap, caveats, groups, shift
 from wcgibbs._audit.certificate import as_loss_range, certify
-from wcgibbs._audit.features import OTHER, Feature, as_feature
+from wcgibbs._audit.features import Feature, as_feature
 from wcgibbs._audit.findings import AuditCurve, IntervalCurve, Row, Slice
 from wcgibbs._audit.result import Audit
 from wcgibbs._audit.sample import Sample
@@ -98,11 +98,12 @@ def audit(
 
     with progress_bar(progress, "audit", steps) as bar:
         columns, features = {}, []
+        on_features: list[str] = []
         for name, column in by.items():
             columns[name] = arguments.live_labels(column, f"by[{name!r}]", live)
             bar.update()
         for name, column in shift_in.items():
-            features.append(as_feature(name, column, live))
+            features.append(as_feature(name, column, live, on_features))
             bar.update()
         generator = host_generator(key)
         units = units_of(kept, weights, clusters, generator)
@@ -141,7 +142,7 @@ def audit(
             feature_curve, slices, more = _shift_in(
                 features, sample, found.curve, units, live, for_features, bar.update
             )
-            warnings += more
+            warnings += on_features + more
 
     worst = np.zeros(len(losses))
     worst[live] = shares
@@ -198,15 +199,9 @@ def _shift_in(
             f"shift_in needs at least {shift.LEAST_ROWS} rows with weight, in {shift.LEAST_UNITS} "
             "clusters if there are any, to find a shift on some and measure it on others: use by"
         )
-    warnings = [
-        f"Column {own.name!r} has {OTHER + own.lumped:,} labels. All but the {OTHER} most common "
-        "shift together, as one."
-        for own in features
-        if own.lumped
-    ]
     slices = find_slices(features, sample, units, live, generator)
     tick()
     if sample.ball._per_row:
-        return None, slices, [*warnings, caveats.left_out("the shift_in columns", sample.ball)]
+        return None, slices, [caveats.left_out("the shift_in columns", sample.ball)]
     found, too_few = shift.feature_curve(features, sample, curve, units, generator, tick)
-    return found, slices, warnings + caveats.about_features(found.gamma, too_few, units)
+    return found, slices, caveats.about_features(found.gamma, too_few, units)

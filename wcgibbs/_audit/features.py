@@ -22,21 +22,19 @@ class Feature(NamedTuple):
         levels: In a column of labels, code `k` stands for `levels[k]`. In an ordered column, it
             stands for the values above `levels[k - 1]` and up to `levels[k]`.
         ordered: Whether the column holds numbers or times, and not labels.
-        lumped: How many labels share the code `OTHER`.
     """
 
     name: str
     codes: np.ndarray
     levels: list[str]
     ordered: bool
-    lumped: int = 0
 
 
-def as_feature(name: str, values: Any, live: np.ndarray) -> Feature:
-    """Codes a column on the rows of positive weight, which the mask `live` marks."""
-    column = as_ordered(values, f"shift_in[{name!r}]", len(live))
+def as_feature(name: str, values: Any, live: np.ndarray, warnings: list[str]) -> Feature:
+    """Codes a column on the rows of positive weight, which `live` marks. May add to `warnings`."""
+    column = as_ordered(values, f"shift_in[{name!r}]", len(live), warnings)
     if column is None:
-        return _categorical(name, values, live)
+        return _categorical(name, values, live, warnings)
     entries, present = column.entries[live[column.present]], column.present[live]
     edges = _bin_edges(entries)
     codes = np.full(len(present), MISSING, np.uint8)
@@ -72,10 +70,15 @@ def _rounded_times(edges: np.ndarray) -> np.ndarray:
     return edges
 
 
-def _categorical(name: str, values: Any, live: np.ndarray) -> Feature:
+def _categorical(name: str, values: Any, live: np.ndarray, warnings: list[str]) -> Feature:
     codes, labels = live_labels(values, f"shift_in[{name!r}]", live)
     known = len(labels) - (labels[-1] is None)
     kept = np.argsort(-np.bincount(codes)[:known], kind="stable")[:OTHER]
+    if known > OTHER:
+        warnings.append(
+            f"Column {name!r} has {known:,} labels. All but the {OTHER} most common shift "
+            "together, as one."
+        )
     recoded = np.full(len(labels), OTHER, np.uint8)
     recoded[kept], recoded[known:] = np.arange(len(kept)), MISSING
-    return Feature(name, recoded[codes], [show(labels[i]) for i in kept], False, known - len(kept))
+    return Feature(name, recoded[codes], [show(labels[i]) for i in kept], False)

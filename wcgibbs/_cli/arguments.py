@@ -1,8 +1,11 @@
-"""The flags. This imports only the standard library, so that `--help` is instant."""
+"""Defines and checks the flags, with only the standard library, so that `--help` is instant."""
 
 import argparse
 import codecs
 import math
+import os
+import re
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,11 +22,12 @@ _BALL_NAMES = ", ".join([*_BALLS, "cressie-read:POWER"])
 _COLUMNS: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "COL"}
 _LOSS_USAGE = "(--loss COL ... | --accuracy COL | --label COL --prediction COL ... --metric M)"
 _FILES = "CSV, TSV, Parquet, JSON Lines or xlsx; a.b names a nested field"
-_STATUS = "Exit status: 0; 1 when the limit is passed within --require-gamma; 2 for bad input."
+_STATUS = "Exit status: 0; 1 if the limit is reached within --require-gamma; 2 on any failure."
+_NEGATIVE_NUMBER = re.compile(r"-[\d.]+[eE][+-]?\d+|-\d+\.")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """The options, or an exit with status 2."""
+    """Returns the options, or exits with status 2 if they cannot work."""
     parser = argparse.ArgumentParser(
         prog="wcgibbs",
         description="How bad a model's loss can get when the data shifts, from a file of results.",
@@ -48,7 +52,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         prog="wcgibbs gap",
         usage=f"%(prog)s TRAIN TEST {_LOSS_USAGE} --by COL ... [options]",
         help="how much of a train/test gap is a change in the mix of groups",
-        description="Splits the mean test loss less the mean training loss into a change in the "
+        description="Splits the mean test loss minus the mean training loss into a change in the "
         "mix of groups, and the rest.",
     )
     gap.add_argument("train", type=Path, metavar="TRAIN", help=_FILES)
@@ -57,9 +61,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_losses(gap)
     for command in (audit, gap):
         _add_output(command)
-        _add_reading(command)
+        _add_reading(command, dates=command is audit)
 
-    options = parser.parse_args(argv)
+    # argparse takes -1e-3 for a flag, unless a space comes first. `float` ignores that space.
+    words = sys.argv[1:] if argv is None else argv
+    options = parser.parse_args([f" {x}" if _NEGATIVE_NUMBER.fullmatch(x) else x for x in words])
     if options.version:
         from importlib.metadata import version
 
@@ -123,7 +129,12 @@ def _add_shift(parser: argparse.ArgumentParser) -> None:
         metavar="G",
         help="the radii to report (default: 0.001 to 1)",
     )
-    add("--limit", type=_number("a number"), metavar="X", help="a mean loss not to be passed")
+    add(
+        "--limit",
+        type=_number("a number"),
+        metavar="X",
+        help="the largest acceptable mean loss; with --accuracy, the largest error rate",
+    )
     add(
         "--range",
         nargs=2,
@@ -150,13 +161,18 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_reading(parser: argparse.ArgumentParser) -> None:
+def _add_reading(parser: argparse.ArgumentParser, dates: bool) -> None:
     add = parser.add_argument_group("where a file is ambiguous").add_argument
     add("--decimal", choices=["point", "comma"], help="the decimal mark; the other marks thousands")
+    if dates:
+        add("--dates", choices=["dmy", "mdy", "ymd"], help="the order of day, month and year")
+    add("--quotes", choices=["pair", "text"], help="whether quotes enclose cells or are plain text")
     add("--case", choices=["keep", "ignore"], help="for labels that differ only in case")
     add("--no-totals", action="store_true", help="a row that looks like totals is data")
-    add("--sheet", metavar="NAME", help="of a workbook (default: the first with the columns)")
-    add("--encoding", type=_encoding, metavar="NAME", help="of a text file (default: UTF-8)")
+    add("--sheet", metavar="NAME", help="the sheet to read (default: the first with the columns)")
+    add(
+        "--encoding", type=_encoding, metavar="NAME", help="a text file's encoding (default: UTF-8)"
+    )
 
 
 def _number(wanted: str, allowed: Callable[[float], bool] = math.isfinite) -> Any:
@@ -172,9 +188,9 @@ def _number(wanted: str, allowed: Callable[[float], bool] = math.isfinite) -> An
 
 
 def _ball(text: str) -> tuple[str, tuple[float, ...]]:
-    """The name of a class of `balls`, and its arguments."""
+    """Returns the name of a class in `wcgibbs.balls`, and the arguments to build it with."""
     name, _, power = text.lower().replace("_", "-").partition(":")
-    known = {"chi2": "ChiSquare"} | {own.lower(): own for own in _BALLS.values()} | _BALLS
+    known = {"chi2": "ChiSquare"} | {ball.lower(): ball for ball in _BALLS.values()} | _BALLS
     if name in known and not power:
         return known[name], ()
     if name.replace("-", "") == "cressieread" and power:
@@ -191,21 +207,22 @@ def _encoding(name: str) -> str:
 
 
 def _conflict(options: argparse.Namespace) -> str | None:
-    """Refuses a flag that would otherwise do nothing."""
+    """Explains why the flags do not go together, such as when one would have no effect."""
     given = {name for name, value in vars(options).items() if value is not None and value != []}
     needs = {
         "label": "metric",
         "metric": "label",
         "prediction": "label",
+        "positive": "label",
+        "dates": "shift_in",
         "require_gamma": "limit",
     }
     for flag, other in needs.items():
         if flag in given and other not in given:
-            return f"--{flag.replace('_', '-')} needs --{other}"
-    metrics = {"clip": ["log-loss"], "threshold": ["error"], "positive": ["log-loss", "error"]}
-    for flag, own in metrics.items():
-        if flag in given and options.metric not in own:
-            return f"--{flag} needs --metric {' or '.join(own)}"
+            return f"--{flag} needs --{other}".replace("_", "-")
+    for flag, metric in {"clip": "log-loss", "threshold": "error"}.items():
+        if flag in given and options.metric != metric:
+            return f"--{flag} needs --metric {metric}"
     if options.metric in ("squared", "absolute") and not options.prediction:
         return f"--metric {options.metric} needs --prediction"
     if "categorical" in given and not set(options.categorical) <= set(options.shift_in):
@@ -219,18 +236,29 @@ def _conflict(options: argparse.Namespace) -> str | None:
 
 
 def _unwritable(options: argparse.Namespace) -> str | None:
-    """Found before the work, so that none is lost."""
+    """Explains why an output file cannot be written. Checking first means that no work is lost."""
     if options.html == "-":
         return "--html takes the name of a file"
     inputs = [options.file] if options.command == "audit" else [options.train, options.test]
-    taken = {path.resolve() for path in inputs}
+    taken = set(map(_identity, inputs))
     for flag in ("json", "html"):
         if (name := getattr(options, flag)) in (None, "-"):
             continue
-        path = Path(name).resolve()
-        if path in taken:
+        path = Path(name)
+        if (identity := _identity(path)) in taken:
             return f"--{flag} would overwrite {name!r}, which this command also uses"
-        if path.is_dir() or not path.parent.is_dir():
+        if path.is_dir() or not (folder := path.resolve().parent).is_dir():
             return f"--{flag} must name a file in a folder that exists; got {name!r}"
-        taken.add(path)
+        if not os.access(path if path.exists() else folder, os.W_OK):
+            return f"--{flag} has no permission to write {name!r}"
+        taken.add(identity)
     return None
+
+
+def _identity(path: Path) -> object:
+    """A value that is equal for any two names of one file, hard links included."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return path.resolve()
+    return status.st_dev, status.st_ino

@@ -1,19 +1,26 @@
-"""From a command's files to the arguments of the library, in NumPy."""
+"""Turns the command's files into the arguments of `audit` and `attribute_gap`."""
 
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wcgibbs._cli.losses import read_losses
-from wcgibbs._cli.messages import count, quote, say
+from wcgibbs._cli.messages import count, quote
 from wcgibbs._cli.results import ResultsFile
 from wcgibbs._report.progress import progress_bar
 
 
 class FileInputs(NamedTuple):
-    """`losses` is by model, and `columns` holds the other keyword arguments."""
+    """What was read from one file.
+
+    Attributes:
+        losses: Each model's losses, by its name.
+        columns: For an audit, the keyword arguments that are columns. For a gap, the groups.
+        warnings: Sentences for the report on how the cells were interpreted.
+    """
 
     losses: dict[str, np.ndarray]
     columns: dict[str, Any]
@@ -21,58 +28,65 @@ class FileInputs(NamedTuple):
 
 
 def audit_inputs(options: Namespace) -> FileInputs:
-    readers: list[tuple[str, str, Callable[[ResultsFile, str], np.ndarray]]] = [
+    readers: list[tuple[str, str, Callable[[ResultsFile, str], Any]]] = [
         *(("shift_in", name, ResultsFile.feature) for name in options.shift_in),
-        *(("by", name, _groups) for name in options.by),
+        *(("by", name, ResultsFile.labels) for name in options.by),
         ("weights", options.weights, _weights),
         ("cluster", options.cluster, ResultsFile.identifiers),
     ]
     readers = [reader for reader in readers if reader[1] is not None]
-    names = [name for _, name, _ in readers]
-    table, losses = read_losses(options.file, names, options)
-    columns: dict[str, Any] = dict.fromkeys(["by", "shift_in", "weights", "cluster"])
-    with progress_bar(options.progress, "check", len(names), "column") as bar:
-        for done, (argument, name, read) in enumerate(readers):
-            table.keep_only(names[done:])
-            values = read(table, name)
-            is_table = argument in ("by", "shift_in")
-            columns[argument] = (columns[argument] or {}) | {name: values} if is_table else values
+    uses_left = Counter(name for _, name, _ in readers)
+    file, losses = read_losses(options.file, list(uses_left), options)
+    file.release([name for name in file.cells.columns if name not in uses_left])
+    columns: dict[str, Any] = {"by": {}, "shift_in": {}, "weights": None, "cluster": None}
+    with progress_bar(options.progress, "check", len(readers), "column") as bar:
+        for argument, name, read in readers:
+            if argument in ("by", "shift_in"):
+                columns[argument][name] = read(file, name)
+            else:
+                columns[argument] = read(file, name)
+            uses_left[name] -= 1
+            file.release([] if uses_left[name] else [name])
             bar.update()
-    table.keep_only([])
-    _say_notes(table)
-    return FileInputs(losses, columns, table.warnings)
+    columns |= {argument: columns[argument] or None for argument in ("by", "shift_in")}
+    file.say_notes()
+    return FileInputs(losses, columns, file.warnings + _limit_warnings(options))
 
 
 def gap_inputs(options: Namespace) -> list[FileInputs]:
-    """Those of the training file, and of the test file."""
+    """Reads the training file and then the test file."""
     spellings: dict[str, dict[str, str]] = {name: {} for name in options.by}
-    sides = []
+    inputs = []
     for path in (options.train, options.test):
-        table, losses = read_losses(path, options.by, options)
+        file, losses = read_losses(path, options.by, options)
         if len(losses) > 1:
             raise ValueError(f"gap takes the losses of one model; got {len(losses)}")
-        cells = {name: table.labels(name, spellings[name]).by_row() for name in options.by}
-        table.keep_only([])
-        _say_notes(table)
-        sides.append(FileInputs(losses, cells, [f"{path}: {own}" for own in table.warnings]))
-    return sides
+        groups = {name: file.labels(name, spellings[name]) for name in options.by}
+        file.release(list(file.cells.columns))
+        file.say_notes()
+        inputs.append(FileInputs(losses, groups, [f"{path}: {text}" for text in file.warnings]))
+    return inputs
 
 
-def _groups(table: ResultsFile, name: str) -> np.ndarray:
-    return table.labels(name).by_row()
-
-
-def _weights(table: ResultsFile, name: str) -> np.ndarray:
-    weights = table.numbers(name)
-    table.require(weights >= 0, name, "must hold no negative weight")
+def _weights(file: ResultsFile, name: str) -> np.ndarray:
+    weights = file.numbers(name)
+    file.require(weights >= 0, name, "must hold no negative weight")
     if not weights.any():
-        table.require(weights > 0, name, "must hold some weight above 0")
+        file.require(weights > 0, name, "must hold some weight above 0")
     if unused := np.count_nonzero(weights == 0):
-        table.warnings.append(f"Left out {count(unused, 'row')} of weight 0 in {quote(name)}.")
+        file.warnings.append(f"Left out {count(unused, 'row')} of weight 0 in {quote(name)}.")
     return weights
 
 
-def _say_notes(table: ResultsFile) -> None:
-    """How the file was laid out is no part of the result, so it stays out of the report."""
-    for note in table.notes:
-        say(f"note: {table.path}: {note}")
+def _limit_warnings(options: Namespace) -> list[str]:
+    """Warns of a limit on the error rate so high that it was probably meant for the accuracy."""
+    limit = options.limit
+    if not (options.accuracy or options.metric == "error") or limit is None or limit < 0.5:
+        return []
+    rule = "The limit is on the error rate, which is one minus the accuracy, and runs from 0 to 1."
+    if limit > 1:
+        return [f"{rule} A limit of {limit:g} is never reached."]
+    return [
+        f"{rule} A limit of {limit:g} lets the accuracy fall to {1 - limit:g}. To require an "
+        f"accuracy of {limit:g}, pass --limit {1 - limit:g}."
+    ]

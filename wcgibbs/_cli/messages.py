@@ -1,32 +1,47 @@
-"""What the command says beside its report."""
+"""Writes the command's notes and errors, and quotes the user's text safely in them."""
 
+import contextlib
+import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import SupportsInt
+from typing import SupportsInt, TextIO
 
-SHOWN = 5
-_LONGEST = 60
+MOST_EXAMPLES = 5
+_LONGEST_QUOTE = 60
+
+
+def write_line(stream: TextIO | None, text: str) -> None:
+    if stream is None:  # The process was started with this stream closed.
+        return
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        # Python flushes the stream again on exit, and a second failure would replace our status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
 
 
 def say(message: str) -> None:
-    """Writes one line to standard error, with nothing in it that a terminal would obey."""
+    """Writes one line to standard error, with any control characters escaped."""
     text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
-    print(f"wcgibbs: {text}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        write_line(sys.stderr, f"wcgibbs: {text}")
 
 
 def quote(value: object) -> str:
-    """A cell or a name, short enough for a message."""
+    """Quotes a cell or a name, and shortens it if it is long."""
     text = "" if value is None else str(value).strip()
-    return repr(text if len(text) <= _LONGEST else text[:_LONGEST] + "...") if text else "blank"
+    shortened = text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+    return repr(shortened) if text else "blank"
 
 
 def some(items: Iterable[str], total: int) -> str:
-    """The first few of `total` items, and a count of the rest."""
+    """Lists `items`, which are the first few of `total`, and counts the rest."""
     first = list(items)
     return ", ".join(first) + (f" and {total - len(first):,} more" if total > len(first) else "")
 
 
-def quote_some(values: Sequence[object], shown: int = SHOWN) -> str:
+def quote_some(values: Sequence[object], shown: int = MOST_EXAMPLES) -> str:
     return some(map(quote, values[:shown]), len(values))
 
 

@@ -6,7 +6,6 @@ them. So a date is the same label whether it comes from Python, NumPy, pandas or
 
 import collections
 import contextlib
-import datetime
 import decimal
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wcgibbs._inputs.frames import column_entries
+from wcgibbs._inputs.times import as_numpy_time, has_zone, time_text
 
 _BUILT_IN = (str, bool, int, float)
 _IDENTIFIER_TYPES = {str, np.int32, np.int64, np.uint32, np.uint64}
@@ -39,14 +39,16 @@ class Coded(NamedTuple):
 
 def as_labels(values: Any, name: str, size: int) -> Coded:
     """Reads a column of `size` labels. They keep their own types until `encode` merges them."""
+    if isinstance(values, Coded):  # The command has read this column already.
+        return values
     entries, present = column_entries(values, name, size)
-    found, distinct = _distinct(entries)
+    found, distinct = distinct_values(entries)
     codes = np.full(size, len(distinct))
     codes[present] = found
     return Coded(codes, [*distinct, None])
 
 
-def _distinct(entries: np.ndarray) -> Coded:
+def distinct_values(entries: np.ndarray) -> Coded:
     if entries.dtype != object:
         distinct, codes = _unique(entries)
         return Coded(codes, list(distinct))
@@ -165,22 +167,6 @@ def is_missing(value: Any) -> bool:
         return True
 
 
-def as_numpy_time(value: Any) -> Any:
-    """Converts a date, time or duration to NumPy's type for it. Anything else gives None.
-
-    A time with a zone is converted to UTC. A time of day becomes the duration since midnight.
-    """
-    if isinstance(value, datetime.time):
-        value = datetime.datetime.combine(datetime.date.min, value, None) - datetime.datetime.min
-    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
-        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
-    if not isinstance(value, datetime.date | datetime.timedelta):
-        return value if isinstance(value, np.datetime64 | np.timedelta64) else None
-    if hasattr(value, "to_numpy"):  # The types of pandas have nanoseconds, which NumPy would drop.
-        return value.to_numpy()
-    return np.datetime64(value) if isinstance(value, datetime.date) else np.timedelta64(value)
-
-
 def plain(value: Any) -> Hashable:
     """Converts a label to text, a built-in number, a tuple of those, or None if it is missing."""
     if isinstance(value, tuple):
@@ -189,11 +175,8 @@ def plain(value: Any) -> Hashable:
         return str(value.tolist())
     if is_missing(value):
         return None
-    if isinstance(time := as_numpy_time(value), np.datetime64):
-        zone: Any = "naive" if getattr(value, "tzinfo", None) is None else "UTC"
-        return str(np.datetime_as_string(time, "auto", zone))
-    if time is not None:
-        return _duration_text(time)
+    if (time := as_numpy_time(value)) is not None:
+        return time_text(time, has_zone(value))
     value = value.item() if hasattr(value, "item") else value
     if isinstance(value, tuple):
         return plain(value)
@@ -204,15 +187,6 @@ def plain(value: Any) -> Hashable:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)  # pandas holds a column of integers as floats if any is missing.
     return value if isinstance(value, _BUILT_IN) else str(value)
-
-
-def _duration_text(span: np.timedelta64) -> str:
-    """Writes a duration as in "2 days, 3:04:05.5", whatever unit it is held in."""
-    if np.datetime_data(span.dtype)[0] in ("Y", "M", "generic"):  # These have no fixed length.
-        return str(span)
-    seconds, rest = divmod(abs(span), np.timedelta64(1, "s"))
-    fraction = f".{rest // np.timedelta64(1, 'ns'):09}".rstrip("0").rstrip(".")
-    return f"{'-' * bool(span != abs(span))}{datetime.timedelta(seconds=int(seconds))}{fraction}"
 
 
 def show(label: Hashable) -> str:

@@ -1,7 +1,7 @@
 """Reads a column whose values have an order: numbers, dates, times or durations."""
 
-import datetime
 import decimal
+import itertools
 import numbers
 import re
 from typing import Any, NamedTuple
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wcgibbs._inputs.frames import as_series, column_entries
-from wcgibbs._inputs.labels import Coded, as_numpy_time, is_missing, plain
+from wcgibbs._inputs.labels import Coded, distinct_values, is_missing, show
+from wcgibbs._inputs.times import UnclearTime, read_times, time_text
 
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]|$)")
 _MANY_LABELS = 20  # More numbers or dates than this are probably not meant as labels.
 
 
@@ -30,20 +30,22 @@ class OrderedColumn(NamedTuple):
 
     def describe(self, value: np.generic) -> str:
         """Writes a value of the column's dtype for a report."""
-        if value.dtype.kind == "M":
-            zone: Any = "UTC" if self.in_utc else "naive"
-            return str(np.datetime_as_string(value, "auto", zone))  # type: ignore[call-overload]
-        return str(plain(value) if value.dtype.kind == "m" else value).removesuffix(".0")
+        is_time = value.dtype.kind in "Mm"
+        return time_text(value, self.in_utc) if is_time else str(value).removesuffix(".0")
 
 
-def as_ordered(values: Any, name: str, size: int) -> OrderedColumn | None:
+def as_ordered(
+    values: Any, name: str, size: int, warnings: list[str] | None = None
+) -> OrderedColumn | None:
     """Reads a column of `size` rows, or returns None if it holds labels.
 
-    Booleans, categorical types and text are labels, except for text in which every value is an
-    ISO 8601 date.
+    Booleans, categorical types and text are labels, unless the text spells times. A column of
+    times that has no single reading is labels too, and a sentence on it is added to `warnings`.
     """
     import narwhals.stable.v2 as nw
 
+    if isinstance(values, OrderedColumn | Coded):  # The command has read this column already.
+        return values if isinstance(values, OrderedColumn) else None
     in_utc = False
     if (series := as_series(values)) is not None:
         if series.dtype in (nw.Categorical, nw.Enum):
@@ -52,10 +54,17 @@ def as_ordered(values: Any, name: str, size: int) -> OrderedColumn | None:
             values = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_native()
     entries, present = column_entries(values, name, size)
     if entries.dtype.kind in "OUT":
-        if (converted := _from_objects(entries, name)) is None:
+        try:
+            if (column := ordered_objects(distinct_values(entries))) is None:
+                return None
+        except UnclearTime as error:
+            if warnings is not None:
+                warnings.append(
+                    f"{name} was taken as labels, which have no order, because "
+                    f"{show(error.value)!r} {error}. Convert the column to dates."
+                )
             return None
-        entries, known, had_zones = converted
-        in_utc |= had_zones
+        entries, known, in_utc = column.entries, column.present, in_utc or column.in_utc
     else:
         entries = entries.astype(np.float32) if entries.dtype.name == "bfloat16" else entries
         if entries.dtype.kind not in "iufMm":
@@ -66,6 +75,22 @@ def as_ordered(values: Any, name: str, size: int) -> OrderedColumn | None:
     return OrderedColumn(entries, present, in_utc)
 
 
+def ordered_objects(column: Coded, date_order: str | None = None) -> OrderedColumn | None:
+    """Converts a column of Python objects that are all numbers or all times; otherwise None."""
+    is_known = np.array([not is_missing(x) and str(x) != "" for x in column.labels], bool)
+    values = list(itertools.compress(column.labels, is_known))
+    if all(isinstance(x, numbers.Real | decimal.Decimal) for x in values) and not any(
+        isinstance(x, bool | np.timedelta64) for x in values
+    ):
+        converted, in_utc = np.array(values, float), False
+    elif times := read_times(values, date_order):
+        converted, in_utc = times
+    else:
+        return None
+    present, places = is_known[column.codes], np.cumsum(is_known) - 1
+    return OrderedColumn(converted[places[column.codes[present]]], present, in_utc)
+
+
 def ordered_label_warnings(columns: dict[str, Coded], advice: str) -> list[str]:
     """A sentence for each column of labels that seems to hold measurements or dates instead."""
     return [
@@ -74,34 +99,3 @@ def ordered_label_warnings(columns: dict[str, Coded], advice: str) -> list[str]:
         for name, (_, labels) in columns.items()
         if len(labels) > _MANY_LABELS and re.match(r"-?(\d|inf$)", str(labels[0]))
     ]
-
-
-def _from_objects(entries: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray, bool] | None:
-    """Converts Python objects that are all numbers, all times or all durations to one dtype.
-
-    Returns:
-        The values that are not missing, a mask of their places, and whether they had time zones.
-    """
-    converted, zones, known = [], set(), np.zeros(len(entries), bool)
-    for i, value in enumerate(entries):
-        if is_missing(value) or (isinstance(value, str) and not value):
-            continue
-        if isinstance(value, str) and _ISO_DATE.match(value):
-            try:
-                value = datetime.datetime.fromisoformat(value)
-            except ValueError:
-                return None
-        value = getattr(value, "start_time", value)  # A pandas Period is ordered by its start.
-        if (time := as_numpy_time(value)) is not None:
-            converted.append(time)
-            zones.add(isinstance(value, datetime.datetime) and value.tzinfo is not None)
-        elif isinstance(value, numbers.Real | decimal.Decimal) and not isinstance(value, bool):
-            converted.append(float(value))
-        else:
-            return None
-        known[i] = True
-    if len(set(map(type, converted))) > 1:
-        return None
-    if len(zones) > 1:
-        raise ValueError(f"{name} has times with a zone and times without: give all or none a zone")
-    return np.array(converted), known, True in zones
