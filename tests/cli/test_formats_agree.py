@@ -76,6 +76,7 @@ def test_every_kind_of_column(holder, tmp_path):
     else:
         WRITERS[holder](path := tmp_path / f"a.{holder}")
         flags = ["--loss", "loss", "--by", *COLUMNS, "--shift-in", *COLUMNS]
+        flags += ["--decimal", "comma"] * (holder == "tsv")  # As a label, 1,125 is ambiguous.
         inputs = audit_inputs(parse(["audit", str(path), *flags]))
         assert (inputs.losses["loss"] == LOSSES).all() and not inputs.warnings
         by, shift_in = inputs.columns["by"], inputs.columns["shift_in"]

@@ -111,7 +111,7 @@ def read_below_header(
     start: int, rows: NumberedRows, names: Sequence[str], tick: Tick, typed: bool
 ) -> Cells:
     """Collects the table whose header is row `start`, and skips its empty rows."""
-    header = next((cells for number, cells in rows if number == start), [])
+    header: list[str] = next((cells for number, cells in rows if number == start), [])
     if not "".join(header).strip():
         raise ValueError("it has no header and no rows.")
     places = list(map(Names(header).place, names))

@@ -247,7 +247,7 @@ def _is_positive(file: ResultsFile, classes: Coded) -> np.ndarray:
             "must hold 0 or 1 to go with one probability column",
             "Name the class that it is for with --positive, or give a --prediction for each class.",
         )
-    elif (positive := label_of(options.positive)) not in distinct:
+    elif (positive := label_of(options.positive, options.decimal)) not in distinct:
         same = (x for x in distinct if caseless(str(x)) == caseless(options.positive))
         positive = next(same, positive)
     if options.positive is not None and len({*distinct, positive}) > 2:

@@ -95,7 +95,7 @@ class ResultsFile:
         """
         spellings = {} if spellings is None else spellings
         codes, cells = self._distinct(name)
-        labels = [label_of(cell) for cell in cells.to_pylist()]
+        labels = [label_of(cell, self.options.decimal) for cell in cells.to_pylist()]
         if self.options.case == "keep":
             return Coded(codes, labels)
         for i in np.argsort(-np.bincount(codes), kind="stable"):
@@ -225,11 +225,12 @@ class ResultsFile:
             )
 
 
-def label_of(cell: str) -> Hashable:
+def label_of(cell: str, decimal: str | None) -> Hashable:
     """Converts a cell to a label that does not depend on how the file's format spells it.
 
     So 1, 1.0 and true are equal, and so are 2020-01-31 and 2020-01-31 00:00:00. Text that may be a
-    code or a version, such as 007, 1.10 or 12e3, stays as it is written.
+    code or a version, such as 007, 1.10 or 12e3, stays as it is written. So does 1,234, unless the
+    `decimal` mark is known to be a comma.
     """
     text = unicodedata.normalize("NFC", cell.strip())
     if text in _MISSING_LABELS:
@@ -239,7 +240,7 @@ def label_of(cell: str) -> Hashable:
     if whole := re.fullmatch(r"(-?(?:0|[1-9][0-9]{0,30}))([.,](?!000$)0+)?", text):
         return int(whole[1])
     is_decimal = re.fullmatch(rf"-?(\d+[.,]\d+{_EXPONENT}|\d[eE][+-]\d+|inf)", text)
-    if is_decimal and not re.match(_THOUSANDS_COMMAS, text):
+    if is_decimal and (decimal == "comma" or not re.match(_THOUSANDS_COMMAS, text)):
         number = float(written := text.replace(",", "."))
         if number.is_integer():
             return int(number)

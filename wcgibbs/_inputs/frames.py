@@ -78,6 +78,7 @@ def column_entries(values: Any, name: str, size: int) -> tuple[np.ndarray, np.nd
 
     None, NaN and NaT may remain among the entries.
     """
+    present: np.ndarray
     in_numpy = isinstance(getattr(values, "dtype", None), np.dtype)
     if isinstance(values, list | tuple):  # NumPy would turn a NaN among strings into "nan".
         entries, present = np.fromiter(values, object, len(values)), np.ones(len(values), bool)
