@@ -417,6 +417,7 @@ def test_a_stored_number_ignores_the_decimal_mark(flags):
     parquet.write_table(pa.table(decimals), "a.parquet")
     for name in (save_workbook(["l", "text"], *rows), "a.jsonl", "a.parquet"):
         assert read(name, f"--loss l {flags}").losses["l"].tolist() == [1.125, 2.5]
+    assert read("a.parquet", f"--loss l --by l {flags}").columns["by"]["l"].labels == [1.125, 2.5]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from wcgibbs._cli.cells import (
     END_ROWS,
@@ -31,6 +32,7 @@ from wcgibbs._report.progress import progress_bar
 _LONGEST_CELL = 2**30
 # In a file of one column all of these tie and the first wins, so a comma is then a decimal mark.
 _SEPARATORS = ";,\t|"
+_TRAILING_ZEROS = r"\.0+$|(\.\d*[1-9])0+$"
 _REPEATED_KEY = object()  # Replaces the value of a key that one JSON object has twice.
 
 
@@ -191,6 +193,8 @@ def _parquet_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Keeps numbers, booleans and times in their own types, and converts the rest to text."""
     if pa.types.is_primitive(column.type) and not pa.types.is_null(column.type):
         return column
+    if pa.types.is_decimal(column.type):  # As text, 1.50 would be a different label from 1.5.
+        return pc.replace_substring_regex(column.cast(pa.string()), _TRAILING_ZEROS, r"\1")
     if str(column.type) == "extension<arrow.uuid>":
         as_text: Callable[[Any], str] = str
     else:
