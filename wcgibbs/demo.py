@@ -30,7 +30,7 @@ def _squared_error(params: dict[str, Array], point: tuple[Array, Array]) -> Arra
 
 
 def _load() -> tuple[Any, Any, dict[str, np.ndarray]]:
-    """Training rows, held-out rows, and the held-out rows' readable columns."""
+    """Returns the training data, the held-out data, and the held-out columns to report on."""
     table = import_extra("statsmodels.datasets.randhie", "demo").load_pandas().data
     held_out = np.random.default_rng(0).random(len(table)) < 0.3
     visits, features = table["mdvis"].to_numpy(), table.drop(columns="mdvis").to_numpy(float)
@@ -55,11 +55,14 @@ def _main(arguments: Sequence[str] | None = None) -> int:
         "--output",
         type=Path,
         default="wcgibbs-demo.png",
-        help="the plot; a .csv and .html go beside it",
+        help="the plot to write; a .csv and an .html file of the same name are written too",
     )
     output = parser.parse_args(arguments).output
     if not output.parent.is_dir():
         parser.error(f"--output: there is no folder {output.parent}")
+    results, page = output.with_suffix(".csv"), output.with_suffix(".html")
+    if results.is_file() and not results.read_bytes().startswith(b"log_visits,health,"):
+        parser.error(f"--output: this would overwrite {results}, which the demo did not write")
     figure = import_extra("matplotlib.figure", "demo").Figure((12, 4.4), layout="constrained")
     train, test, columns = _load()
     print(
@@ -74,7 +77,6 @@ def _main(arguments: Sequence[str] | None = None) -> int:
         found = wg.train.fit(_squared_error, start, train, optimizer, gamma=gamma, steps=30).check()
         columns[name] = np.asarray(_predict(found.params, test[0]), float)
         losses[name] = (columns[name] - test[1]) ** 2
-    results, page = output.with_suffix(".csv"), output.with_suffix(".html")
     with results.open("w", newline="") as file:
         csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
 

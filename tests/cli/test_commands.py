@@ -17,6 +17,7 @@ import pytest
 from scipy.special import rel_entr
 from scipy.stats import binomtest
 
+from wcgibbs import demo
 from wcgibbs._cli import commands
 from wcgibbs._cli.main import main
 
@@ -203,3 +204,9 @@ def test_a_crash_or_an_unknown_radius_is_not_a_failed_gate(capsys, monkeypatch):
     assert main(GATE) == 2 and "could not be computed" in capsys.readouterr().err
     monkeypatch.setattr(commands, "audit", lambda *_, **__: {}["key"])
     assert main(GATE) == 2 and "KeyError" in capsys.readouterr().err
+
+
+def test_the_demo_overwrites_no_table_of_the_users(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        demo._main(["--output", "a.png"])
+    assert "would overwrite a.csv" in capsys.readouterr().err

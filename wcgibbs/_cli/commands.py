@@ -17,8 +17,7 @@ from wcgibbs._cli.inputs import FileInputs
 from wcgibbs._cli.messages import quote, say
 from wcgibbs._generalization.attribution import attribute_gap
 from wcgibbs._inputs.labels import show
-from wcgibbs._report.blocks import Report, Table
-from wcgibbs._report.page import figures_of
+from wcgibbs._report.blocks import Report, Table, figures_of
 
 
 def run(inputs: list[FileInputs], options: Namespace) -> tuple[str, dict[str, Audit]]:

@@ -1,4 +1,4 @@
-"""Optional dependencies, imported on first use."""
+"""Imports optional dependencies when they are first used."""
 
 import importlib
 from types import ModuleType

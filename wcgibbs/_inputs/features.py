@@ -1,4 +1,4 @@
-"""A table of features, and bounds on their means."""
+"""Checks the features whose means `Moments` and `project` constrain, and the bounds on them."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ MAX_FEATURES = 2000
 
 
 def as_features(features: ArrayLike) -> HostOrDevice:
-    """Features with their `d` last. A vector is one feature."""
+    """An array whose last axis runs over the features. A vector is taken as a single feature."""
     features = as_array(features, "features")
     features = features[:, None] if features.ndim == 1 else features
     if features.ndim < 2 or not features.size:
@@ -20,7 +20,7 @@ def as_features(features: ArrayLike) -> HostOrDevice:
 
 
 def as_bounds(bounds: ArrayLike, name: str, features: HostOrDevice) -> HostOrDevice:
-    """One number a feature."""
+    """A vector with one bound for each feature. A scalar applies to all of them."""
     bounds, shape = as_array(bounds, name), features.shape[-1:]
     if bounds.shape not in ((), shape):
         raise ValueError(f"{name} must be a scalar or have shape {shape}; got shape {bounds.shape}")
@@ -30,8 +30,10 @@ def as_bounds(bounds: ArrayLike, name: str, features: HostOrDevice) -> HostOrDev
 
 
 def centre_on_host(features: HostOrDevice, *bounds: HostOrDevice) -> list[HostOrDevice]:
-    """The same constraints as floats. On the host they are first shifted to lie about a bound, so
-    that an offset such as a date's does not take the digits that float32 has.
+    """Converts the features and their bounds to floats, without changing the constraints.
+
+    If all are NumPy arrays, a finite bound is first subtracted from each feature and its bounds.
+    Otherwise a large offset, such as a timestamp's, would use up the digits of float32.
     """
     arrays = [features, *bounds]
     if not all(map(on_host, arrays)):

@@ -74,7 +74,7 @@ def named_columns(value: Any, name: str) -> dict[str, Any] | None:
 
 
 def column_entries(values: Any, name: str, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The entries of any kind of column, less the null and masked ones, and a mask of their rows.
+    """Returns a column's entries that are not null or masked, and a mask of their rows.
 
     None, NaN and NaT may remain among the entries.
     """
@@ -90,7 +90,9 @@ def column_entries(values: Any, name: str, size: int) -> tuple[np.ndarray, np.nd
         entries = np.asarray(from_tensor(values))
         present = np.ones(entries.shape, bool)
     if present.shape != (size,):
-        raise ValueError(f"{name} must have shape {(size,)}, one label a row; got {present.shape}")
+        raise ValueError(
+            f"{name} must have shape {(size,)}, one label for each row; got {present.shape}"
+        )
     return entries, present
 
 
@@ -105,10 +107,10 @@ def _without_nulls(series: "nw.Series[Any]") -> tuple[np.ndarray, np.ndarray]:
     present = ~series.is_null().to_numpy().astype(bool)
     series = series if present.all() else series.drop_nulls()
     dtype = series.dtype
-    wide = dtype in (nw.Decimal, nw.Int128, nw.UInt128)
+    exceeds_numpy = dtype in (nw.Decimal, nw.Int128, nw.UInt128)
     is_time = dtype in (nw.Date, nw.Datetime, nw.Duration) and not getattr(dtype, "time_zone", None)
     may_hold_numbers = dtype in (nw.Boolean, nw.Categorical, nw.Enum) or dtype.is_numeric()
-    if is_time or (may_hold_numbers and not wide):
+    if is_time or (may_hold_numbers and not exceeds_numpy):
         array = series.to_numpy()
         if array.dtype.kind in ("Mm" if is_time else "biuf"):
             return array, present
@@ -122,6 +124,7 @@ def _without_nulls(series: "nw.Series[Any]") -> tuple[np.ndarray, np.ndarray]:
 
 
 def _python_values(series: "nw.Series[Any]") -> Iterator[Any]:
+    """Converts a slice at a time, so that the Python objects are never all in memory at once."""
     starts = range(0, len(series), _ROWS_AT_A_TIME)
     return itertools.chain.from_iterable(series[i : i + _ROWS_AT_A_TIME].to_list() for i in starts)
 

@@ -49,6 +49,7 @@ def as_labels(values: Any, name: str, size: int) -> Coded:
 
 
 def distinct_values(entries: np.ndarray) -> Coded:
+    """Numbers the values that differ as they are. `encode` also merges those of equal meaning."""
     if entries.dtype != object:
         distinct, codes = _unique(entries)
         return Coded(codes, list(distinct))
@@ -65,8 +66,9 @@ def encode(*parts: Coded) -> Coded:
 
     The labels come out sorted. Every kind of missing value becomes None, which sorts last.
     """
+    # A label that no row has, such as an unused category, is dropped.
     used = [np.flatnonzero(np.bincount(part.codes)) for part in parts]
-    values = [[part.labels[i] for i in own] for part, own in zip(parts, used, strict=True)]
+    values = [[part.labels[i] for i in old] for part, old in zip(parts, used, strict=True)]
     kinds = set(map(type, values[0]))
     if len(parts) == len(kinds) == 1 and kinds <= _IDENTIFIER_TYPES:
         return _encode_identifiers(parts[0], used[0], values[0])
@@ -82,12 +84,13 @@ def encode(*parts: Coded) -> Coded:
         return code
 
     codes = []
-    for part, own, distinct in zip(parts, used, values, strict=True):
+    for part, old_codes, distinct in zip(parts, used, values, strict=True):
         renumbered = np.zeros(len(part.labels), np.intp)
-        renumbered[own] = [code_of(value) for value in distinct]
+        renumbered[old_codes] = [code_of(value) for value in distinct]
         codes.append(renumbered[part.codes])
 
     def rank(index: int) -> tuple[Any, ...]:
+        """Sorts numbers first, then other labels by their text, and None last."""
         label = labels[index]
         number = isinstance(label, int | float)
         return label is None, not number, label if number else str(label)
@@ -108,7 +111,7 @@ def _encode_identifiers(part: Coded, used: np.ndarray, values: list[Any]) -> Cod
 def cross(columns: Sequence[Coded]) -> Coded:
     """Labels each row with the tuple of its labels in several columns, which `encode` has coded."""
     codes = np.zeros(len(columns[0].codes), np.intp)
-    for own, labels in columns:  # Renumbered at each column, so the codes cannot overflow.
+    for own, labels in columns:  # The codes are renumbered each time, so they cannot overflow.
         distinct, codes = _unique(codes * len(labels) + own)
     examples = np.zeros(len(distinct), np.intp)
     examples[codes] = np.arange(len(codes))

@@ -1,1 +1,1 @@
-"""Reports as text and HTML."""
+"""What the package shows to people: reports as text, HTML and JSON, and progress bars."""

@@ -1,18 +1,38 @@
-"""Results that print as text in a terminal and as HTML in a notebook."""
+"""Renders a result's paragraphs and tables as text, as HTML in a notebook, or as a whole page."""
 
+import base64
+import functools
 import html
 import math
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from wcgibbs._report.page import figures_of, page
-
 _WIDTH = 96
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c1e21; background: #fff;
+  max-width: 66rem; margin: 2rem auto; padding: 0 1rem; }
+h1 { font-size: 1.4rem; }
+h1, p { overflow-wrap: anywhere; }
+h1 + p { font-size: 1.15rem; padding: .8rem 1rem; background: #eef4fa;
+  border-left: 4px solid #1f77b4; }
+.warning { padding: .5rem 1rem; background: #fff7e6; border-left: 4px solid #e69f00; }
+.figures { display: grid; gap: 1rem; margin: 1.5rem 0;
+  grid-template-columns: repeat(auto-fill, minmax(min(28rem, 100%), 1fr)); }
+figure { margin: 0; break-inside: avoid; }
+figcaption { font-weight: 600; }
+img { width: 100%; }
+table { display: block; overflow-x: auto; border-collapse: collapse; margin: .5rem 0 1.5rem;
+  font-variant-numeric: tabular-nums; }
+th, td { padding: .2rem .8rem; border-bottom: 1px solid #ddd; }
+th { border-bottom-color: #555; }
+"""
+# This content security policy keeps the page from fetching anything or running any script.
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 class Table(NamedTuple):
-    """Rows of text. `align` holds `<` or `>` for each column."""
+    """A table of text. `align` has one character a column: `<` for left, or `>` for right."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -20,9 +40,10 @@ class Table(NamedTuple):
 
 
 class Report:
-    """Prints the paragraphs and tables of `_blocks`. Every string is escaped in HTML."""
+    """The base of results that print as reports. All their text is escaped in HTML."""
 
     def _blocks(self) -> list[str | Table]:
+        """The report's paragraphs and tables, in order. The first states the answer."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -53,11 +74,11 @@ class Report:
             >>> "<title>March</title>" in report.to_html("March")
             True
         """
-        return page(title, [_as_html(block) for block in self._blocks()], figures_of(self))
+        return _page(title, [_as_html(block) for block in self._blocks()], figures_of(self))
 
 
 def digits_for(level: float, spread: float) -> int:
-    """The significant digits that tell apart numbers within `spread` of `level`; at least 4."""
+    """How many significant digits, 4 or more, tell apart numbers within `spread` of `level`."""
     if not 0 < 10 * spread < abs(level):
         return 4
     return min(3 + math.ceil(math.log10(abs(level)) - math.log10(spread)), 17)
@@ -88,3 +109,36 @@ def _as_html_table(table: Table) -> str:
     return (
         f"<table>\n<thead>{line(table.header, 'th')}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
     )
+
+
+@functools.singledispatch
+def figures_of(report: object) -> list[tuple[str, bytes]]:
+    """A report's plots, each as a caption and SVG source.
+
+    `wcgibbs.plot` registers an implementation for each type of result. It imports those types, so
+    they cannot import it.
+    """
+    return []
+
+
+def _page(title: str, parts: Sequence[str], figures: Sequence[tuple[str, bytes]]) -> str:
+    """Builds a page from `parts`, which are HTML. The figures go after the first part."""
+    drawn = "\n".join(
+        f"<figure><figcaption>{html.escape(caption)}</figcaption>"
+        f'<img alt="{html.escape(caption)}" '
+        f'src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"></figure>'
+        for caption, svg in figures
+    )
+    lines = [
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f"<title>{html.escape(title)}</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
+        f"<h1>{html.escape(title)}</h1>",
+        *parts[:1],
+        f'<div class="figures">\n{drawn}\n</div>',
+        *parts[1:],
+        "</body>\n</html>\n",
+    ]
+    # Other characters become HTML entities, so the page is right in any encoding it is saved in.
+    return "\n".join(lines).encode("ascii", "xmlcharrefreplace").decode()

@@ -1,4 +1,4 @@
-"""The progress bar of long work on the host."""
+"""Progress bars for long work that runs in Python, outside compiled code."""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def is_shown(progress: bool | None) -> bool:
-    """Unless it is asked for, a bar shows only in a terminal or notebook."""
+    """Whether to show a bar. By default it is shown only in a terminal or a notebook."""
     if progress is not None:
         return bool(progress)
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
@@ -17,7 +17,7 @@ def is_shown(progress: bool | None) -> bool:
 def progress_bar(
     progress: bool | None, name: str, steps: int, unit: str = "step", leave: bool = False
 ) -> "tqdm[Any]":
-    """A bar that was not asked for waits until the work proves long."""
+    """Makes a bar. Unless `progress` is true, it appears only after two seconds."""
     from tqdm import tqdm
 
     return tqdm(

@@ -8,7 +8,7 @@ from wcgibbs._audit.comparison import ModelComparison
 from wcgibbs._audit.result import Audit
 from wcgibbs._generalization.attribution import GapAttribution
 from wcgibbs._inputs.extras import import_extra
-from wcgibbs._report.page import figures_of
+from wcgibbs._report.blocks import figures_of
 from wcgibbs.plot._curves import differences, risk_curves
 from wcgibbs.plot._gaps import gap
 from wcgibbs.plot._rows import concentration, group_lifts, slices
