@@ -142,7 +142,7 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             certify([0, 1], 0.1, **options)
-    with pytest.raises(ValueError, match="one entry a row"):
+    with pytest.raises(ValueError, match="one entry for each row"):
         certify(np.zeros((2, 2)), 0.1)
     with pytest.raises(ValueError, match="must broadcast"):
         wg.bounds.pac_bayes([0, 1], [1, 2, 3], 9)

@@ -21,7 +21,7 @@ SOURCE = np.array([0.4, 0.0, 0.3, 0.2, 0.1])
 def _as_if_larger(monkeypatch):
     monkeypatch.setattr(halves, "_LEAST_TERMS", 0)
     monkeypatch.setattr(halves, "_TILE", 4)
-    assert halves.pays(5, N, 7)
+    assert halves.is_faster(5, N, 7)
 
 
 def expected(table, lam, logits=0):

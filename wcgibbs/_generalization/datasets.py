@@ -1,6 +1,7 @@
-"""Laws of datasets, visited a block at a time: by type, in full, by sampling or from a list.
+"""Sums over a law of datasets: over all of them, over their types, over a sample or over a list.
 
-No block outlives its step, forward or in reverse, so memory does not grow with their number.
+A *symbol* is one of the `k` values that a sample can take, and is stored as its index. Datasets are
+built one block at a time, in the backward pass too, so memory does not grow with their number.
 """
 
 import math
@@ -17,19 +18,19 @@ from wcgibbs._core.divergence import kl_density
 from wcgibbs._core.logspace import log_normalize
 from wcgibbs._core.pytree import PyTree
 from wcgibbs._core.sampling import distribution_function, draw
-from wcgibbs._inputs.arrays import as_count, float_dtype
+from wcgibbs._inputs.arrays import as_count
 from wcgibbs._inputs.limits import require_within
 
 MAX_DATASETS = 20_000_000
 _MAX_SAMPLED = 10**9  # Positions are int32.
 _MAX_SAMPLES = 10**8  # A dataset is built whole, at about 36 bytes a sample.
 MAX_TERMS = 10**11  # Several minutes on two cores.
-_TERMS_A_DRAW = 16
-_SHORT_TABLE = 128  # Comparing with all its entries takes one kernel, and bisecting takes a loop.
+_TERMS_PER_DRAW = 16
+_SHORT_TABLE = 128  # A shorter table is searched in one kernel, which beats a bisection loop.
 
 
 class Block(NamedTuple):
-    """Datasets in two forms; the compiler drops the one that is not read."""
+    """Datasets both as rows and as counts. The compiler drops whichever form is not read."""
 
     rows: Array  # (datasets, n): the index of each sample's symbol.
     counts: Array  # (datasets, k)
@@ -44,16 +45,6 @@ class Datasets(NamedTuple):
     visit: Callable[[Array], Block]
     sampled: bool = False
 
-    def widened_for(self, values: Array) -> "Datasets":
-        """The same datasets, with log-weights in a type that also holds `values`."""
-
-        def visit(position: Array) -> Block:
-            block = self.visit(position)
-            dtype = float_dtype(block.log_weights, values)
-            return block._replace(log_weights=block.log_weights.astype(dtype))
-
-        return self._replace(visit=visit)
-
     def reduce(
         self,
         summarize: Callable[[Block], PyTree],
@@ -62,7 +53,7 @@ class Datasets(NamedTuple):
         identity: float = 0.0,
         least_width: int = 1,
     ) -> PyTree:
-        """`reduce_in_blocks`, on blocks of datasets."""
+        """Combines the summaries of all blocks. `work` is the cost of one dataset, in terms."""
 
         def of_block(positions: Array, counted: Array) -> PyTree:
             block = self.visit(positions)
@@ -73,8 +64,8 @@ class Datasets(NamedTuple):
 
 
 def count_terms(size: int, terms: int, draws: int) -> int:
-    """For `size` datasets that each take `terms` terms to evaluate and `draws` to sample."""
-    return size * (terms + _TERMS_A_DRAW * draws)
+    """The cost of `size` datasets that each take `terms` to evaluate and `draws` to sample."""
+    return size * (terms + _TERMS_PER_DRAW * draws)
 
 
 def require_affordable(size: int, terms: int, draws: int) -> None:
@@ -93,7 +84,7 @@ def count_types(num_symbols: int, n: int) -> int:
 def check_size(
     num_symbols: int, n: int, symmetric: bool, key: Array | None, num_datasets: Any
 ) -> int | None:
-    """`num_datasets` if sampling was asked for; otherwise refuses too long an enumeration."""
+    """Returns `num_datasets`, or None to enumerate. Refuses an enumeration that is too long."""
     if (key is None) != (num_datasets is None):
         raise ValueError("key and num_datasets go together: give both to sample, or neither")
     require_within(n, _MAX_SAMPLES, "samples in a dataset", "use a smaller n")
@@ -166,7 +157,7 @@ def _sampled(log_source: Array, n: int, key: Array, size: int) -> Datasets:
 
     def visit(position: Array) -> Block:
         rows = jax.vmap(one_dataset)(position)
-        # A likelihood ratio of 1, through which the estimates have their derivative in the source.
+        # The score-function trick: this log-ratio is 0, but carries the derivative in the source.
         ratio = _log_likelihood(log_source - fixed, rows)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(spare, position)
         return Block(rows, _count(rows, log_source.shape[-1]), ratio - math.log(size), keys)
@@ -175,10 +166,11 @@ def _sampled(log_source: Array, n: int, key: Array, size: int) -> Datasets:
 
 
 def log_multinomial(n: int, dtype: jnp.dtype) -> tuple[Callable[[Array, Array], Array], Array]:
-    """A type's log-probability: a sum over any symbols, `(counts, log_source)`, and a constant.
+    """A function of `(counts, log_source)` and a constant, whose sum is a type's log-probability.
 
-    It is taken as `-n KL` plus a remainder of Stirling's formula. The factorials and the powers are
-    each so large that their quotient would keep no float32 digit at large n.
+    The function sums over symbols, so it can be applied to subsets of them. It computes `-n KL`
+    plus the remainder of Stirling's formula, because at large n the plain factorials and powers
+    would cancel every digit of float32.
     """
     from scipy.special import gammaln, xlogy
 
@@ -194,7 +186,10 @@ def log_multinomial(n: int, dtype: jnp.dtype) -> tuple[Callable[[Array, Array], 
 
 
 def _types(log_source: Array, n: int) -> Datasets:
-    """Unranks each type as a sorted tuple: of its samples, or of its running counts if fewer."""
+    """Builds each type from its position, with the combinatorial number system.
+
+    A type is coded as a sorted tuple: its samples, or its cumulative counts if those are fewer.
+    """
     num_symbols = len(log_source)
     by_samples = n < num_symbols
     length, top = (n, num_symbols - 1) if by_samples else (num_symbols - 1, n)

@@ -38,7 +38,7 @@ _ADVICE = {
     Status.INACCURATE: "the four terms cancel, so trust gap and not total: use float64, a smaller "
     "beta or a larger gamma",
 }
-_TOLERANCE = 1e-2  # Of `total - gap`, in units of the losses' spread where the measures differ.
+_TOLERANCE = 1e-2  # The allowed `total - gap`, as a share of the spread that `_difference` gives.
 
 
 @pytree_dataclass
@@ -50,20 +50,13 @@ class GapDecomposition(Checked):
             the reference is.
         total: The same from the four terms; NaN unless `status` is `CONVERGED` or `INACCURATE`.
         beta: The temperature of the worst-case measure.
-        status: A `Status`. `SATURATED` and `REFERENCE` are a beta of 0 and of inf.
-            `INACCURATE` is a `total` that misses `gap` by over 1% of the losses' spread.
+        status: A `Status`. `SATURATED` means a beta of 0, and `REFERENCE` a beta of inf.
+            `INACCURATE` means that `total` misses `gap` by over 1% of the losses' spread.
         p1_to_worst: $\mathrm{KL}(p_1 \,\|\, q)$.
         p2_to_worst: $\mathrm{KL}(p_2 \,\|\, q)$.
         p1_to_reference: $\mathrm{KL}(p_1 \,\|\, r)$.
         p2_to_reference: $\mathrm{KL}(p_2 \,\|\, r)$.
         rounding_error: The likely size of `total - gap`. It grows with beta, as the terms cancel.
-
-    Examples:
-        >>> import wcgibbs as wg
-        >>> test, train = wg.Measure.empirical([0.0, 1.0], [1, 3]), wg.Measure.empirical([0.0, 1.0])
-        >>> parts = wg.decompose_gap(test, train, lambda z: z, beta=1.0, reference=train)
-        >>> print(f"{parts.p1_to_reference:.4f} {parts.p2_to_reference:.4f}")
-        0.1308 0.0000
     """
 
     gap: Array
@@ -85,18 +78,11 @@ class ExpectedGap(Checked):
     """The result of `expected_gap`.
 
     Attributes:
-        gap: The source risk less the training risk, averaged over the posterior.
+        gap: The source risk minus the training risk, averaged over the posterior.
         total: The same from each model's four terms; NaN if that of a model with mass is.
-        status: The highest `Status` among the models with mass, except that `INACCURATE` judges
-            only the average.
-        by_model: A `GapDecomposition` with one entry a model; NaN for a model with no mass.
-
-    Examples:
-        >>> import wcgibbs as wg
-        >>> coin, train = wg.Measure.empirical([0.0, 1.0]), wg.Measure.empirical([0.0, 1.0], [1, 3])
-        >>> found = wg.expected_gap(train, coin, train, lambda w, z: abs(w - z), beta=1.0)
-        >>> print(found.by_model.gap.round(2))
-        [-0.25  0.25]
+        status: The highest `Status` among the models with mass, except that `INACCURATE` refers
+            only to the average.
+        by_model: A `GapDecomposition` with an entry for each model; NaN for one with no mass.
     """
 
     gap: Array
@@ -140,9 +126,11 @@ def decompose_gap(
     Examples:
         >>> import wcgibbs as wg
         >>> test, train = wg.Measure.empirical([0.0, 1.0], [1, 3]), wg.Measure.empirical([0.0, 1.0])
-        >>> parts = wg.decompose_gap(test, train, lambda z: z, beta=1.0).check()
+        >>> parts = wg.decompose_gap(test, train, lambda z: z, beta=1.0, reference=train).check()
         >>> print(f"{parts.gap:.4f} {parts.total:.4f}")
         0.2500 0.2500
+        >>> print(f"{parts.p1_to_reference:.4f} {parts.p2_to_reference:.4f}")
+        0.1308 0.0000
     """
     (p1, valid1), (p2, valid2) = as_probability(p1, "p1"), as_probability(p2, "p2")
     measures, gamma, beta = _arguments(p1, p2, reference, gamma, beta)
@@ -160,7 +148,7 @@ def expected_gap(
     beta: Annotated[ArrayLike, ""] | None = None,
     reference: Measure | None = None,
 ) -> ExpectedGap:
-    r"""The risk on `source` less the risk on `train`, averaged over a posterior $Q$.
+    r"""The risk on `source` minus the risk on `train`, averaged over a posterior $Q$.
 
     $$\sum_w Q(w) \big( \mathbb{E}_{\text{source}}[\ell(w, Z)]
     - \mathbb{E}_{\text{train}}[\ell(w, Z)] \big)$$
@@ -187,8 +175,8 @@ def expected_gap(
         >>> coin, train = wg.Measure.empirical([0.0, 1.0]), wg.Measure.empirical([0.0, 1.0], [1, 3])
         >>> posterior = train  # It guesses each side as often as it saw it.
         >>> found = wg.expected_gap(posterior, coin, train, lambda w, z: abs(w - z), beta=1.0)
-        >>> print(f"{found.check().gap:.3f}")
-        0.125
+        >>> print(f"{found.check().gap:.3f}", found.by_model.gap.round(2))
+        0.125 [-0.25  0.25]
     """
     posterior, valid = as_probability(posterior, "posterior")
     (source, valid1), (train, valid2) = (
@@ -263,7 +251,7 @@ def _decompose(
         gap,
         total,
         beta,
-        _judged(status, total - gap, spread),
+        _checked_status(status, total - gap, spread),
         p1_to_worst=terms[0],
         p2_to_worst=terms[1],
         p1_to_reference=terms[2],
@@ -276,23 +264,23 @@ def _decompose(
 def _difference(log_p1: Array, log_p2: Array, losses: Array) -> tuple[Array, Array]:
     """`E_p1[loss] - E_p2[loss]`, and the mean deviation of the losses that enter it.
 
-    Neither a constant in the loss nor an extreme loss that both weigh equally costs it digits.
+    It stays accurate beside a large constant, and beside an extreme loss of equal mass in both.
     """
     change = difference(log_p1, log_p2)
     log_either = jnp.maximum(log_p1, log_p2)
     finite = jnp.where(log_either == -jnp.inf, 0, finite_or_zero(losses))
     moved = abs(lax.stop_gradient(change))
     shares = moved / jnp.where(moved.any(), moved.sum(), 1)
-    level = lax.stop_gradient((shares * finite).sum())
-    imbalance = snap(change.sum(), jnp.inf)  # Counts as 0, but has a derivative.
-    flaws = jnp.where(jnp.isfinite(losses), 0, losses)
-    flaw = integrate(log_p1, flaws) - integrate(log_p2, flaws)
-    gap = (change * (finite - level)).sum() + level * imbalance + flaw
-    spread = integrate(jnp.where(change == 0, -jnp.inf, log_either), abs(finite - level))
+    offset = lax.stop_gradient((shares * finite).sum())
+    imbalance = snap(change.sum(), jnp.inf)  # Its value is 0, but it keeps its derivative.
+    nonfinite = jnp.where(jnp.isfinite(losses), 0, losses)
+    nonfinite_gap = integrate(log_p1, nonfinite) - integrate(log_p2, nonfinite)
+    gap = (change * (finite - offset)).sum() + offset * imbalance + nonfinite_gap
+    spread = integrate(jnp.where(change == 0, -jnp.inf, log_either), abs(finite - offset))
     return gap, lax.stop_gradient(spread)
 
 
-def _judged(status: Array, error: Array, spread: Array) -> Array:
+def _checked_status(status: Array, error: Array, spread: Array) -> Array:
     """The status, once `total` has been checked against the direct gap."""
     missed = ~jnp.isfinite(error) | ((spread > 0) & (abs(error) > _TOLERANCE * spread))
     return first_status((status != Status.CONVERGED, status), (missed, Status.INACCURATE))
@@ -310,4 +298,4 @@ def _average(log_posterior: Array, table: Array, *shared: Any) -> ExpectedGap:
     gap, total, spread = (integrate(log_posterior, x) for x in (each.gap, each.total, spreads))
     highest = jnp.where(each.status == Status.INACCURATE, 0, each.status).max()
     status = jnp.where(jnp.isnan(log_posterior).any(), int(Status.NONFINITE), highest)
-    return ExpectedGap(gap, total, _judged(status, total - gap, spread), by_model)
+    return ExpectedGap(gap, total, _checked_status(status, total - gap, spread), by_model)

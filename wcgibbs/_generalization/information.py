@@ -13,7 +13,7 @@ from wcgibbs._generalization.datasets import Block, Datasets
 from wcgibbs._measures.tables import matmul
 
 
-class Outcome(NamedTuple):
+class Posteriors(NamedTuple):
     """For each dataset of a block: the posterior, its log, and a statistic to average."""
 
     posterior: Array
@@ -21,19 +21,20 @@ class Outcome(NamedTuple):
     statistic: Array
 
 
-Algorithm = Callable[[Block], Outcome]
+Algorithm = Callable[[Block], Posteriors]
 
-_NEAR_CAP = 0.7  # As a share of log N.
-_WIDE_BRACKET = 0.5  # In nats, between the plug-in and leave-one-out estimates.
+# N datasets are too few if the plug-in I is this near its cap of log N, or this far, in nats, from
+# the leave-one-out I.
+_NEAR_CAP, _WIDE_BRACKET = 0.7, 0.5
 
 
 class Information(NamedTuple):
-    """Means over datasets, in the order statistic, mutual information, lautum information."""
+    """The mean statistic, mutual information and lautum information, in that order."""
 
     means: Array
     stderrs: Array
     undersampled: Array
-    log_law: Array  # Of the model.
+    log_law: Array  # The marginal law of the model.
 
 
 def information(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
@@ -47,7 +48,7 @@ def _weighted_sums(block: Block, columns: list[Array]) -> Array:
 
 
 def _per_mass(totals: Array, mass: Array) -> Array:
-    """An infinite total stays out of the quotient, or it would make every gradient NaN."""
+    """`totals / mass`. An infinite total is not divided, as that would make every gradient NaN."""
     infinite = jnp.isinf(totals)
     return jnp.where(infinite, totals, jnp.where(infinite, 0, totals) / mass)
 
@@ -83,7 +84,7 @@ def _exact(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
 
 
 def _estimate(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
-    """Corrects the bias of plugging in N sampled datasets for their law.
+    """Estimates from N sampled datasets, with corrections for the bias of that.
 
     The plug-in I is biased low and the leave-one-out I high, by the same leading term, so their
     midpoint is used. The plug-in I + L is a sample covariance, unbiased once scaled by N / (N - 1).
@@ -91,7 +92,7 @@ def _estimate(datasets: Datasets, algorithm: Algorithm, work: int) -> Informatio
     size = datasets.size
 
     def shares(block: Block) -> tuple[Array, Array]:
-        """For each model, the largest share that one dataset gives it, and all the others'."""
+        """For each model, the largest mass that one dataset gives it, and the sum of the rest."""
         joint = block.log_weights[:, None] + algorithm(block).log_posterior
         first = jnp.arange(len(joint))[:, None] == jnp.argmax(joint, 0)[None, :]
         return jnp.where(first, joint, 0).sum(0), log_sum_exp(jnp.where(first, -jnp.inf, joint), 0)
@@ -108,7 +109,7 @@ def _estimate(datasets: Datasets, algorithm: Algorithm, work: int) -> Informatio
     def terms(block: Block) -> tuple[Array, list[Array]]:
         _, log_posterior, statistic = algorithm(block)
         own = jnp.exp(block.log_weights[:, None] + log_posterior - finite_or_zero(log_sum))
-        dominant = own > 0.6  # Taking this share from the sum would leave only rounding error.
+        dominant = own > 0.6  # Subtracting so large a share from the sum would lose its digits.
         others = jnp.where(
             dominant, rest[None, :], log_sum + jnp.log1p(-jnp.where(dominant, 0, own))
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -17,7 +16,6 @@ from wcgibbs._core.logspace import log_normalize, log_sum_exp
 from wcgibbs._core.pytree import PyTree, assemble, pytree_dataclass, static
 from wcgibbs._core.status import nan_unless
 from wcgibbs._generalization import tabulation
-from wcgibbs._generalization.centring import centre
 from wcgibbs._generalization.datasets import check_size
 from wcgibbs._generalization.learner import MASS_TOLERANCE, Learner
 from wcgibbs._inputs.arrays import (
@@ -35,14 +33,15 @@ from wcgibbs._measures.measure import (
     as_log_weights,
     as_probability,
     common_log_weights,
+    is_known_false,
     live_points,
 )
 from wcgibbs._measures.points import as_points, num_rows
-from wcgibbs._measures.tables import PairLoss, loss_table, matmul
+from wcgibbs._measures.tables import PairLoss, centre, loss_table, matmul
 
 _MAX_DISAGREEMENT = 1e-3
 
-# Compiled, as the constants of an eager operation are transfers from the host.
+# It is compiled because an eager operation would transfer its constants from the host.
 _nan_unless = jax.jit(nan_unless)
 
 
@@ -50,8 +49,9 @@ _nan_unless = jax.jit(nan_unless)
 class Joint:
     r"""The law of the model $W$ and each training sample $Z_i$: all that the bounds need.
 
-    A table that is not a probability, or whose slices differ on the law of $W$ by more than 1e-3
-    in total variation, raises `ValueError`; under a transformation it becomes NaN.
+    The table has one *slice* for each sample. If a slice is not a probability, or the slices differ
+    on the law of $W$ by more than 1e-3 in total variation, it raises `ValueError`. Under a
+    transformation the table becomes NaN instead.
 
     Args:
         models: The `m` models, a pytree with a leading axis.
@@ -113,20 +113,16 @@ class Joint:
         if information is not None:
             information = jnp.asarray(as_scalar(information, "information", at_least=0))
         log_masses, disagreement, normalized, agreeing = _diagnose(table)
-        _require(
-            normalized,
-            lambda: (
-                "each slice of log_weights must be a probability; "
-                f"got masses {np.exp(np.asarray(log_masses))}"
-            ),
-        )
-        _require(
-            agreeing,
-            lambda: (
+        if is_known_false(normalized):
+            masses = np.exp(np.asarray(log_masses))
+            raise ValueError(
+                f"each slice of log_weights must be a probability; got masses {masses}"
+            )
+        if is_known_false(agreeing):
+            raise ValueError(
                 "the slices of log_weights must agree on the law of W; "
                 f"they differ by {np.asarray(disagreement):.3g} in total variation"
-            ),
-        )
+            )
         vars(self).update(
             models=models,
             data=data,
@@ -158,9 +154,9 @@ class Joint:
         terms in all.
 
         With `key` and `num_datasets` it sums over $Z_i$ exactly and samples the other rows, so the
-        algorithm runs $k$ times for each dataset. Unless it is `symmetric`, the datasets are shared
-        out among the `n` rows. `information` is then a corrected estimate, or NaN if it is too near
-        its cap of `log(num_datasets)`.
+        algorithm runs $k$ times for each dataset. Unless it is `symmetric`, the datasets are
+        divided among the `n` rows. `information` is then a corrected estimate, or NaN if it is too
+        near its cap of `log(num_datasets)`.
 
         Args:
             algorithm: Maps a dataset, points with a leading axis `n`, to a probability `Measure` on
@@ -264,8 +260,7 @@ class Joint:
             >>> print(f"{np.exp(average.log_weights[0, 0, 0]):.3f}")
             0.325
         """
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return assemble(Joint, **{**fields, "log_weights": average_table(self.log_weights)})
+        return assemble(Joint, **{**vars(self), "log_weights": average_table(self.log_weights)})
 
     def gap(self, loss: Annotated[PairLoss, "m k"]) -> Annotated[Array, ""]:
         r"""The expected generalization gap, from the average joint $\bar P$ and its marginals.
@@ -338,7 +333,7 @@ def _gap(log_weights: Array, table: Array) -> Array:
     models, data = product.sum(1), product.sum(0)
     # The offset of a model or of a point cancels exactly, so it should not cost digits.
     _, rest = centre(table, jnp.argmax(models), data > 0)
-    # An extreme entry of the pivot is now the offset of its point.
+    # An extreme entry in the pivot's row has spread to its whole column, so remove it from there.
     rest -= jax.lax.stop_gradient(matmul(models, rest))[None, :]
     return ((product - joint) * rest).sum()
 
@@ -358,14 +353,8 @@ def _within(rows: Array, size: int) -> Array:
     return ((rows >= 0) & (rows < size)).all()
 
 
-def _require(valid: Array | bool, message: Callable[[], str]) -> Array | bool:
-    if is_concrete(valid) and not valid:
-        raise ValueError(message())
-    return valid
-
-
 def _sources(source: Measure | Sequence[Measure], n: int) -> tuple[PyTree, Array, Array]:
-    """The shared points; the `(k,)` or `(n, k)` log-weights; and whether they are sound."""
+    """The shared points, the `(k,)` or `(n, k)` log-weights, and whether they are valid."""
     if not isinstance(source, Sequence):
         source, valid = as_probability(source, "source")
         return source.points, source.log_weights, valid
@@ -375,7 +364,8 @@ def _sources(source: Measure | Sequence[Measure], n: int) -> tuple[PyTree, Array
         [as_probability(one, f"source[{i}]")[1] for i, one in enumerate(source)]
     ).all()
     same = same_support(*(one.points for one in source))
-    _require(same, lambda: "the measures in source must share their points: see wcgibbs.align")
+    if is_known_false(same):
+        raise ValueError("the measures in source must share their points: see wcgibbs.align")
     log_sources = jnp.stack(common_log_weights(*source))
     return source[0].points, log_sources, valid if same is True else valid & same
 
@@ -388,12 +378,11 @@ def _from_tabulated(
     independent: bool,
     sampled: bool,
 ) -> Joint:
-    valid &= _require(
-        found.fixed_models, lambda: "algorithm must return the same points for every dataset"
-    )
-    valid &= _require(
-        found.normalized, lambda: "algorithm must return a probability measure for every dataset"
-    )
+    if is_known_false(found.fixed_models):
+        raise ValueError("algorithm must return the same points for every dataset")
+    if is_known_false(found.normalized):
+        raise ValueError("algorithm must return a probability measure for every dataset")
+    valid &= found.fixed_models & found.normalized
     return Joint(
         found.models,
         data,

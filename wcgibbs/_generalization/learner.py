@@ -1,4 +1,4 @@
-"""Runs a user's learning algorithm on blocks of datasets, with a key if it wants one."""
+"""Runs a user's learning algorithm on blocks of datasets, with a key if it takes one."""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from wcgibbs._core.logspace import finite_or_zero, log_add, log_normalize, log_sum_exp
+from wcgibbs._core.logspace import finite_or_zero, log_normalize, log_sum_exp
 from wcgibbs._core.pytree import Function, PyTree, take
 from wcgibbs._generalization.datasets import Block
 from wcgibbs._measures.measure import Measure, as_measure
@@ -26,7 +26,7 @@ class Learner(NamedTuple):
 
     @classmethod
     def of(cls, algorithm: Callable[..., Measure]) -> "Learner":
-        """It wants a key if it cannot be called without a second argument."""
+        """An algorithm takes a key if it cannot be called without a second argument."""
         function = Function(algorithm, "algorithm")
         try:
             parameters = inspect.signature(algorithm).parameters.values()
@@ -67,11 +67,14 @@ class Runner:
             algorithm.learn(take(data, possible), key), "the algorithm's result"
         )
         self.n, self.num_symbols = len(possible), num_rows(data)
-        self.work = self.first.size + self.n * entries_per_row(data)  # Of one run.
+        self.work = self.first.size + self.n * entries_per_row(data)  # The cost of one run.
         self._tolerances = [_rounding(leaf) for leaf in jax.tree.leaves(self.first.points)]
 
     def __call__(self, block: Block) -> tuple[Array, Array]:
-        """The log-posteriors; and two flags, 0 or -inf: whether any points moved or mass is off."""
+        """The log-posteriors, and two fault flags: the models changed, or a mass is not 1.
+
+        A flag is 0 if set and -inf if not, so that flags can be summed like log-weights.
+        """
         spare = self._possible[None, :].astype(block.rows.dtype)
         rows = jnp.where((block.log_weights == -jnp.inf)[:, None], spare, block.rows)
         posteriors = jax.vmap(self._algorithm.learn)(take(self._data, rows), block.keys)
@@ -83,20 +86,17 @@ class Runner:
         return log_normalize(posteriors.log_weights.astype(dtype)), flags
 
     def by_counts(self, symmetric: bool) -> bool:
+        """Whether the table is built from each dataset's counts, which is cheaper than its rows."""
         return symmetric and self.num_symbols <= self.n
 
     def table_work(self, symmetric: bool) -> int:
-        """Of one run, and of adding it to the table."""
+        """The cost of one run and of adding it to the table."""
         columns = self.num_symbols if self.by_counts(symmetric) else self.n
         return self.work + self.num_symbols + self.first.size * columns
 
 
-def add_logs(a: PyTree, b: PyTree) -> PyTree:
-    return jax.tree.map(log_add, a, b)
-
-
 def _rounding(models: Array) -> Array | None:
-    """How far rounding may move each entry: a grid may be compiled in two ways."""
+    """How far each entry may differ between runs, as one grid may be compiled in two ways."""
     if not jnp.issubdtype(models.dtype, jnp.floating):
         return None
     sizes = abs(finite_or_zero(jax.lax.stop_gradient(models)))

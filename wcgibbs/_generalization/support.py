@@ -24,7 +24,7 @@ def on_common_support(
 ) -> tuple[list[Array], Array]:
     """The measures' log-weights on one support, and the losses there along the last axis.
 
-    The losses may come back less a constant, one for each model.
+    A constant may have been subtracted from each model's losses.
 
     Args:
         measures: Two measures, and perhaps a reference.
@@ -47,7 +47,7 @@ def on_common_support(
     if callable(loss):
         return log_weights, tabulate(cover, loss)
 
-    arrays, level = _less_offset(loss if several else [loss], rank)
+    arrays, offset = _without_offset(loss if several else [loss], rank)
     if several:
         tables = [tabulate(*pair) for pair in zip(measures, arrays, strict=False)]
         owners = [measure.log_weights for measure in measures[: len(tables)]]
@@ -64,7 +64,7 @@ def on_common_support(
     losses, covered, consistent = with_auto_axes(
         _place_losses,
         [to_device(table) for table in tables],
-        to_device(level),
+        to_device(offset),
         owners,
         slots[: len(tables)],
         cover.log_weights,
@@ -83,8 +83,8 @@ def _rank(value: Any) -> int:
     return 1 + _rank(value[0]) if isinstance(value, list | tuple) and value else np.ndim(value)
 
 
-def _less_offset(losses: Sequence[Any], rank: int) -> tuple[Sequence[Any], np.ndarray]:
-    """Takes out of float64 arrays an offset that would cost them digits in float32.
+def _without_offset(losses: Sequence[Any], rank: int) -> tuple[Sequence[Any], np.ndarray]:
+    """Subtracts from float64 arrays an offset that would cost them digits in float32.
 
     The offset is the loss nearest 0, if all have one sign, so that no loss grows.
     """
@@ -98,8 +98,8 @@ def _less_offset(losses: Sequence[Any], rank: int) -> tuple[Sequence[Any], np.nd
         return arrays, np.zeros((1,) * rank, np.float32)
     low = values.min(-1, keepdims=True, where=finite, initial=np.inf)
     high = values.max(-1, keepdims=True, where=finite, initial=-np.inf)
-    level = np.where(low <= high, np.clip(0, low, high), 0)
-    return [x - level for x in arrays], level
+    offset = np.where(low <= high, np.clip(0, low, high), 0)
+    return [x - offset for x in arrays], offset
 
 
 @jax.jit(static_argnums=0)
@@ -115,15 +115,16 @@ def _gather(values: Array, slots: Array) -> Array:
 @jax.jit
 def _place_losses(
     tables: list[Array],
-    level: Array,
+    offset: Array,
     log_weights: list[Array],
     slots: list[Array],
     cover: Array,
     shared: Array | None,
 ) -> tuple[Array, Array, Array]:
-    """Each slot takes the loss of its first live atom. Also: are all given, and do they agree?
+    """Gives each point of the common support the loss of its first atom with mass.
 
-    The losses are NaN unless both hold, and `shared` does.
+    Also returns whether every point with mass got a loss, and whether equal points agree on it.
+    The losses are NaN unless those two and `shared` are true.
     """
     dtype = float_dtype(*tables)
     values = jnp.concatenate([table.astype(dtype) for table in tables], -1)
@@ -138,13 +139,13 @@ def _place_losses(
     covered = ((source < count) | (cover == -jnp.inf)).all()
     alive = alive[(None,) * (values.ndim - 1)]
     differences = jnp.where(alive, abs(values - losses[..., slot]), 0)
-    # Beside its own size, a loss may have the rounding of the terms that cancelled in it, and of
-    # the float64 offset that was taken out.
-    level = level.astype(dtype)
-    typical = jnp.fmin(  # The geometric mean shows when the largest loss is an outlier.
-        abs(losses).max(-1, keepdims=True) / 16, _geometric_mean(abs(values + level), alive)
+    # A loss's rounding error depends on its own size, on the size of any terms that cancelled in it
+    # (estimated by a typical loss), and on the float64 offset that was subtracted.
+    offset = offset.astype(dtype)
+    typical = jnp.fmin(  # The geometric mean is used if the largest loss is an outlier.
+        abs(losses).max(-1, keepdims=True) / 16, _geometric_mean(abs(values + offset), alive)
     )
-    size = abs(values) + typical + abs(level) * 2.0**-29
+    size = abs(values) + typical + abs(offset) * 2.0**-29
     tolerance = _AGREEMENT_ULPS * max(float(jnp.finfo(table.dtype).eps) for table in tables) * size
     consistent = ~(differences > tolerance).any()
     valid = covered & consistent & (True if shared is None else shared)

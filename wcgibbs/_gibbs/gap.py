@@ -1,4 +1,4 @@
-"""The doubly-expected generalization gap of the Gibbs algorithm, and its two informations."""
+"""The Gibbs algorithm's expected generalization gap, and its mutual and lautum informations."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from wcgibbs._backend.lanes import in_any_lane
 from wcgibbs._core.logspace import log_normalize, softmax_and_log
 from wcgibbs._core.pytree import PyTree, pytree_dataclass
 from wcgibbs._core.status import Checked, Status, first_status, nan_unless
-from wcgibbs._generalization.centring import centre
 from wcgibbs._generalization.datasets import (
     Block,
     check_size,
@@ -20,16 +19,16 @@ from wcgibbs._generalization.datasets import (
     datasets_of,
     require_affordable,
 )
-from wcgibbs._generalization.information import Information, Outcome, information
+from wcgibbs._generalization.information import Information, Posteriors, information
 from wcgibbs._gibbs import halves
 from wcgibbs._inputs.arrays import ArrayLike, Key, as_count, as_scalar
 from wcgibbs._measures.measure import Measure, as_measure, as_probability
 from wcgibbs._measures.resolution import unresolved_share
 from wcgibbs._measures.rules import grid_shape, rule_of
-from wcgibbs._measures.tables import PairLoss, loss_table, masked, matmul
+from wcgibbs._measures.tables import PairLoss, centre, loss_table, masked, matmul
 
-_PRODUCTS_A_TERM = 32  # A matrix product is this much cheaper than a term with an `exp`.
-_HOPELESS = -1e4  # Log-odds at which no loss, however large, is felt in any float.
+_PRODUCTS_PER_TERM = 32  # A matrix product is this much cheaper than a term with an `exp`.
+_NEGLIGIBLE = -1e4  # A model whose log-odds are always below this affects no float result.
 _IDENTITY_TOLERANCE = 1e-3
 _IDENTITY_STDERRS = 6
 _NOISE_ULPS = 32
@@ -41,7 +40,7 @@ class GibbsGap(Checked):
     r"""The result of `gibbs_gap`. In theory $\text{gap} = \lambda (I + L)$.
 
     Attributes:
-        gap: The population risk less the training risk, averaged over datasets and models.
+        gap: The population risk minus the training risk, averaged over datasets and models.
         mutual_information: $I(W; S)$, between the model and the dataset.
         lautum_information: $L(W; S)$, the KL in the other direction.
         gap_stderr: The standard error of `gap`; 0 when it is exact.
@@ -54,13 +53,6 @@ class GibbsGap(Checked):
         status: A `Status`. `INACCURATE` means that the run is `undersampled`, that the identity
             above is off by more than 0.1% and six standard errors, or that the prior is a
             quadrature rule with too few nodes for the posteriors.
-
-    Examples:
-        >>> import wcgibbs as wg
-        >>> coin = wg.Measure.empirical([0.0, 1.0])
-        >>> found = wg.gibbs_gap(coin, coin, lambda w, z: abs(w - z), 5, 0.5)
-        >>> print(f"{found.lam * (found.mutual_information + found.lautum_information):.4f}")
-        0.0865
     """
 
     gap: Array
@@ -121,15 +113,17 @@ def gibbs_gap(
     Examples:
         >>> import wcgibbs as wg
         >>> coin = wg.Measure.empirical([0.0, 1.0])
-        >>> print(f"{wg.gibbs_gap(coin, coin, lambda w, z: abs(w - z), 5, 0.5).check().gap:.4f}")
-        0.0865
+        >>> found = wg.gibbs_gap(coin, coin, lambda w, z: abs(w - z), 5, 0.5).check()
+        >>> both = found.mutual_information + found.lautum_information
+        >>> print(f"{found.gap:.4f} {found.lam * both:.4f}")
+        0.0865 0.0865
     """
     prior, (source, valid) = as_measure(prior, "prior"), as_probability(source, "source")
     n, lam = as_count(n, "n"), as_scalar(lam, "lam", above=0)
     num_datasets = check_size(source.size, n, True, key, num_datasets)
     require_affordable(
         num_datasets or count_types(source.size, n),
-        prior.size + source.size + prior.size * source.size // _PRODUCTS_A_TERM,
+        prior.size + source.size + prior.size * source.size // _PRODUCTS_PER_TERM,
         n if num_datasets else 0,
     )
     table = loss_table(prior, source, loss)
@@ -155,21 +149,24 @@ def _gibbs_gap(
     source = jnp.exp(log_normalize(log_source))
     log_prior, table = _centred(log_normalize(log_prior), log_source, table, lam)
     population = matmul(table, source)
-    # Optimism has mean 0 under any fixed law of the model. Taking off this one, the posterior of
-    # an endless dataset, leaves terms that are never negative, and so cannot cancel.
+    # A model's *optimism* is its population risk minus its training risk. Its mean is 0 under any
+    # law of models that ignores the dataset. Subtracting one such law, the posterior in the limit
+    # of infinite data, leaves terms that are never negative and so cannot cancel.
     log_limit = log_normalize(log_prior - population * (1 / lam))
     limit, by_symbol = jnp.exp(lax.stop_gradient(log_limit)), table.T
 
-    def algorithm(block: Block) -> Outcome:
-        # From the counts alone, so that the loss of a symbol that was not drawn plays no part.
+    def algorithm(block: Block) -> Posteriors:
+        # With the counts alone, an extreme loss at a point that was not drawn adds no error.
         risks = matmul(block.counts.astype(table.dtype) / n, by_symbol)
         posterior, log_posterior = softmax_and_log(log_prior[None, :] - risks * (1 / lam))
         optimism = population[None, :] - risks
-        return Outcome(posterior, log_posterior, ((posterior - limit[None, :]) * optimism).sum(1))
+        return Posteriors(
+            posterior, log_posterior, ((posterior - limit[None, :]) * optimism).sum(1)
+        )
 
     datasets = datasets_of(log_source, n, True, key, num_datasets)
     work = sum(table.shape) + (n if datasets.sampled else 0)
-    if datasets.sampled or not halves.pays(len(source), n, len(table)):
+    if datasets.sampled or not halves.is_faster(len(source), n, len(table)):
         found = information(datasets, algorithm, work)
     else:
         optimism = population[:, None] - table
@@ -199,12 +196,13 @@ def _centred(log_prior: Array, log_source: Array, table: Array, lam: Array) -> t
         risks = matmul(jnp.minimum(losses, jnp.finfo(losses.dtype).max), source)
         return jnp.argmax(log_prior - jnp.where(log_prior == -jnp.inf, 0, risks / lam))
 
-    # The offsets of points may blur the first choice, but not the second.
+    # Large offsets of points can spoil the first choice of a model. Subtracting its losses removes
+    # those offsets, so the second choice is accurate.
     pivot = likeliest(fixed - fixed[likeliest(fixed)][None, :])
     best_case = jnp.where(live[None, :], fixed - fixed[pivot][None, :], jnp.inf).min(1)
-    out = (log_prior == -jnp.inf) | (log_prior - log_prior[pivot] - best_case / lam < _HOPELESS)
-    levels, rest = centre(table, pivot, live)
-    log_prior = jnp.where(out, -jnp.inf, log_prior - jnp.where(out, 0, levels) * (1 / lam))
+    out = (log_prior == -jnp.inf) | (log_prior - log_prior[pivot] - best_case / lam < _NEGLIGIBLE)
+    offsets, rest = centre(table, pivot, live)
+    log_prior = jnp.where(out, -jnp.inf, log_prior - jnp.where(out, 0, offsets) * (1 / lam))
     return log_normalize(log_prior), masked(rest, log_prior, log_source)
 
 

@@ -1,11 +1,11 @@
 """The exact Gibbs gap by matrix products, with no `exp` for each type and model.
 
-Split the symbols in two. A type is then a pair of *halves*, the counts of each part, and its
-posterior is the product of a factor for each half, normalised. So the normalisers of a tile of
-pairs are one matrix product, and the sums over the tile are two more.
+Split the source's points into two parts. A type is then a pair of *halves*, the counts of each
+part. Its posterior is the normalised product of one factor for each half. So for a square *tile* of
+pairs, one matrix product gives all the normalisers, and two more give the sums over the tile.
 
-The informations come out as differences, and a factor can underflow. The result says whether it
-kept its digits; at extreme temperatures it does not, and the sum over single types takes over.
+The informations are computed as differences, and a factor can underflow. So the result says whether
+it is accurate. At extreme temperatures it is not, and the caller sums over single types instead.
 """
 
 from typing import NamedTuple
@@ -25,12 +25,12 @@ from wcgibbs._measures.tables import matmul
 _TILE = 64
 _LEAST_TERMS = 2**24  # Below this many types times models, compiling costs more than it saves.
 _MOST_PADDING = 6  # A pair in a tile costs about a twentieth of a type on its own.
-_MOST_COUNTS = 2**22  # The halves are listed whole.
-_ERROR_ULPS = 2  # Of the terms whose difference is an information.
+_MOST_COUNTS = 2**22  # All halves are held in memory at once.
+_ERROR_ULPS = 2  # The rounding error of the terms whose difference is an information.
 
 
-def pays(num_symbols: int, n: int, num_models: int) -> bool:
-    """Whether the tiles are full enough, and the work long enough."""
+def is_faster(num_symbols: int, n: int, num_models: int) -> bool:
+    """Whether this beats the plain sum: the tiles must be full enough, and the job large enough."""
     parts, types = _parts(num_symbols), count_types(num_symbols, n)
     if num_symbols < 4 or types * num_models < _LEAST_TERMS:
         return False
@@ -70,11 +70,11 @@ def _tiles(parts: tuple[int, int], n: int) -> np.ndarray:
 
 
 class _Side(NamedTuple):
-    """Of a tile, with one row a half."""
+    """One side of a tile, with a row for each half."""
 
-    shares: Array  # Its counts over n.
+    shares: Array  # The half's counts divided by n.
     log_weights: Array  # Its terms of the type's log-probability.
-    factors: Array  # Over the largest in the row.
+    factors: Array  # Each model's factor, divided by the largest in the row.
     log_peaks: Array
 
 
@@ -87,7 +87,7 @@ def information_by_halves(
     """
     info, parts = jnp.finfo(lam.dtype), _parts(len(log_source))
     exponents, floor = optimism.T * (1 / lam), float(info.tiny) ** 0.25
-    # Huge exponents would overflow, and put a NaN in the derivative of the sum that takes over.
+    # Huge exponents would overflow, and put a NaN in the derivative of the fallback sum.
     exponents = jnp.where((abs(exponents) < 1 / info.eps).all(), exponents, 0)
     log_terms, log_constant = log_multinomial(n, lam.dtype)
     own = slice(parts[0]), slice(parts[0], None)

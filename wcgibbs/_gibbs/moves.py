@@ -1,4 +1,4 @@
-"""Markov moves that keep a tempered Gibbs posterior, repeated until the particles forget.
+"""MCMC moves for a tempered Gibbs posterior, repeated until the particles have mixed.
 
 Hamiltonian moves come first. Where they gain little, as on a risk made of steps, Metropolis steps
 follow, along one direction at a time: such a step crosses few edges, so it can be long.
@@ -19,16 +19,16 @@ from wcgibbs._measures.tables import matmul
 _HAMILTONIAN_MOVES = 4  # In a cycle.
 _HAMILTONIAN_ACCEPTANCE = 0.8
 _METROPOLIS_ACCEPTANCE = 0.35
-_MIN_SWEEP, _MAX_SWEEP = 32, 256  # Metropolis steps in a cycle.
+_MIN_STEPS, _MAX_STEPS = 32, 256  # Metropolis steps in a cycle.
 _MIN_CYCLES, _MAX_CYCLES = 2, 30
-_WIDENING = 1.3  # Of the normal that an axis is redrawn from, so that it covers heavier tails.
-# Memory is the correlation of the particles with where they began.
-_FORGOTTEN = 0.25
-_SLOW = 0.7  # Hamiltonian moves that keep this much of the memory need help.
-_FUTILE = 0.99  # A cycle that keeps this much is the last: separate modes are never forgotten.
+_WIDENING = 1.3  # Widens the normal proposal along an axis, so that it covers heavier tails.
+# These three refer to the correlation of the particles with where they began.
+_MIXED = 0.25
+_SLOW = 0.7  # Hamiltonian moves that keep this share of it are followed by Metropolis steps.
+_FUTILE = 0.99  # A cycle that keeps this share is the last, since separate modes never mix.
 
 
-class Swarm(NamedTuple):
+class Particles(NamedTuple):
     positions: Array
     log_priors: Array
     risks: Array
@@ -41,8 +41,10 @@ class Target(NamedTuple):
     risk: Callable[[Array], Array]
     lam: Array
 
-    def evaluate(self, positions: Array) -> Swarm:
-        return Swarm(positions, jax.vmap(self.log_prior)(positions), jax.vmap(self.risk)(positions))
+    def evaluate(self, positions: Array) -> Particles:
+        return Particles(
+            positions, jax.vmap(self.log_prior)(positions), jax.vmap(self.risk)(positions)
+        )
 
 
 class Tuning(NamedTuple):
@@ -58,58 +60,65 @@ def first_tuning(positions: Array) -> Tuning:
 
 
 class _Mixing(NamedTuple):
-    swarm: Swarm
+    particles: Particles
     tuning: Tuning
-    memory: Array
-    previous_memory: Array
+    correlation: Array
+    previous_correlation: Array
     cycles: Array
 
 
 def mix(
-    key: Array, target: Target, power: Array, level: Array, start: Swarm, tuning: Tuning
-) -> tuple[Swarm, Tuning, Array]:
-    """Moves under `prior * exp(-power * risk / lam)`. Also gives the memory left in the risks."""
+    key: Array, target: Target, power: Array, offset: Array, start: Particles, tuning: Tuning
+) -> tuple[Particles, Tuning, Array]:
+    """Samples `prior * exp(-power * risk / lam)`. Also returns the risks' remaining correlation."""
     mean, covariance = _moments(start.positions)
     root = jnp.linalg.cholesky(covariance)
-    sweep = min(max(2 * len(mean), _MIN_SWEEP), _MAX_SWEEP)
+    num_steps = min(max(2 * len(mean), _MIN_STEPS), _MAX_STEPS)
 
     def energy(risks: Array) -> Array:
-        return power * ((risks - level) / target.lam)
+        return power * ((risks - offset) / target.lam)
 
     def log_density(position: Array) -> Array:
         return target.log_prior(position) - energy(target.risk(position))
 
-    def risk_memory(swarm: Swarm) -> Array:
-        return _correlation(energy(start.risks), energy(swarm.risks))
+    def risk_correlation(particles: Particles) -> Array:
+        return _correlation(energy(start.risks), energy(particles.risks))
 
-    def memory(swarm: Swarm) -> Array:
-        places = _correlation(start.positions, swarm.positions).mean()
-        return jnp.maximum(places, risk_memory(swarm))
+    def correlation(particles: Particles) -> Array:
+        places = _correlation(start.positions, particles.positions).mean()
+        return jnp.maximum(places, risk_correlation(particles))
 
     def cycle(state: _Mixing) -> _Mixing:
         smooth_key, rough_key = jax.random.split(jax.random.fold_in(key, state.cycles))
         positions, step_size = _hamiltonian(
-            smooth_key, log_density, covariance, state.swarm.positions, state.tuning.step_size
+            smooth_key, log_density, covariance, state.particles.positions, state.tuning.step_size
         )
-        swarm = target.evaluate(positions)
+        particles = target.evaluate(positions)
 
-        def step(i: Array, carry: tuple[Swarm, Tuning]) -> tuple[Swarm, Tuning]:
+        def step(i: Array, carry: tuple[Particles, Tuning]) -> tuple[Particles, Tuning]:
             own = jax.random.fold_in(rough_key, i)
             return _metropolis(own, target, power, mean, root, *carry)
 
-        slow = memory(swarm) > jnp.maximum(_SLOW * state.memory, _FORGOTTEN)
-        swarm, tuning = lax.fori_loop(
-            0, jnp.where(slow, sweep, 0), step, (swarm, state.tuning._replace(step_size=step_size))
+        slow = correlation(particles) > jnp.maximum(_SLOW * state.correlation, _MIXED)
+        particles, tuning = lax.fori_loop(
+            0,
+            jnp.where(slow, num_steps, 0),
+            step,
+            (particles, state.tuning._replace(step_size=step_size)),
         )
-        return _Mixing(swarm, tuning, memory(swarm), state.memory, state.cycles + 1)
+        return _Mixing(
+            particles, tuning, correlation(particles), state.correlation, state.cycles + 1
+        )
 
-    def remembers(state: _Mixing) -> Array:
-        gaining = (state.memory > _FORGOTTEN) & (state.memory < _FUTILE * state.previous_memory)
+    def unmixed(state: _Mixing) -> Array:
+        gaining = (state.correlation > _MIXED) & (
+            state.correlation < _FUTILE * state.previous_correlation
+        )
         return (state.cycles < _MIN_CYCLES) | (gaining & (state.cycles < _MAX_CYCLES))
 
     one = jnp.ones_like(power)
-    end = lax.while_loop(remembers, cycle, _Mixing(start, tuning, one, one, jnp.int32(0)))
-    return end.swarm, end.tuning, risk_memory(end.swarm)
+    end = lax.while_loop(unmixed, cycle, _Mixing(start, tuning, one, one, jnp.int32(0)))
+    return end.particles, end.tuning, risk_correlation(end.particles)
 
 
 def _hamiltonian(
@@ -129,7 +138,7 @@ def _hamiltonian(
 
     def chain(key: Array, position: Array) -> tuple[Array, Array]:
         def move(state: Any, key: Array) -> tuple[Any, Array]:
-            # A random length cannot resonate with the target, and covers for a poor step size.
+            # A random step size avoids periodic orbits, and makes up for poor tuning.
             length_key, key = jax.random.split(key)
             size = step_size * jnp.exp(jax.random.uniform(length_key, (), dtype, -1.5, 0))
             state, info = kernel(key, state, wide_density, size, covariance, leapfrogs)
@@ -148,14 +157,21 @@ def _hamiltonian(
 
 
 def _metropolis(
-    key: Array, target: Target, power: Array, mean: Array, root: Array, swarm: Swarm, tuning: Tuning
-) -> tuple[Swarm, Tuning]:
-    """One step of every particle, by turns along an axis and along a column of `root`.
+    key: Array,
+    target: Target,
+    power: Array,
+    mean: Array,
+    root: Array,
+    particles: Particles,
+    tuning: Tuning,
+) -> tuple[Particles, Tuning]:
+    """One step of every particle, alternately along an axis and along a column of `root`.
 
-    Along an axis the proposal is autoregressive, and keeps a normal fitted to that coordinate: at a
-    stride of 1 it is a fresh draw. Along a column, which follows correlations, it is a random walk.
+    Along an axis the proposal is autoregressive, and leaves invariant a normal fitted to that
+    coordinate; at a stride of 1 it is a new draw. Along a column of `root`, which follows the
+    correlations, it is a random walk.
     """
-    (size, dimension), dtype = swarm.positions.shape, mean.dtype
+    (size, dimension), dtype = particles.positions.shape, mean.dtype
     kind, index = tuning.turn % 2, tuning.turn // 2 % dimension
     on_axis, stride = kind == 0, tuning.strides[kind, index]
     width = _WIDENING * jnp.linalg.norm(root[index])
@@ -163,23 +179,23 @@ def _metropolis(
     direction = jnp.where(on_axis, axis, 2.5 * root[:, index])
 
     noise_key, accept_key = jax.random.split(key)
-    before = (swarm.positions[:, index] - mean[index]) / width
+    before = (particles.positions[:, index] - mean[index]) / width
     pull = jnp.where(on_axis, 1 - jnp.sqrt(1 - stride * stride), 0)
     jump = stride * jax.random.normal(noise_key, (size,), dtype) - pull * before
-    proposed = target.evaluate(swarm.positions + jump[:, None] * direction[None, :])
+    proposed = target.evaluate(particles.positions + jump[:, None] * direction[None, :])
     log_ratio = (
-        (proposed.log_priors - swarm.log_priors)
-        - power * ((proposed.risks - swarm.risks) / target.lam)
+        (proposed.log_priors - particles.log_priors)
+        - power * ((proposed.risks - particles.risks) / target.lam)
         + jnp.where(on_axis, jump * (before + jump / 2), 0)
     )
     accepted = -jax.random.exponential(accept_key, (size,), dtype) < log_ratio
 
     stride *= jnp.exp(2 * (accepted.mean(dtype=dtype) - _METROPOLIS_ACCEPTANCE))
     strides = tuning.strides.at[kind, index].set(jnp.clip(stride, jnp.finfo(dtype).eps, 1))
-    moved = Swarm(
-        swarm.positions + jnp.where(accepted, jump, 0)[:, None] * direction[None, :],
-        jnp.where(accepted, proposed.log_priors, swarm.log_priors),
-        jnp.where(accepted, proposed.risks, swarm.risks),
+    moved = Particles(
+        particles.positions + jnp.where(accepted, jump, 0)[:, None] * direction[None, :],
+        jnp.where(accepted, proposed.log_priors, particles.log_priors),
+        jnp.where(accepted, proposed.risks, particles.risks),
     )
     return moved, tuning._replace(strides=strides, turn=tuning.turn + 1)
 
@@ -196,8 +212,8 @@ def _moments(positions: Array) -> tuple[Array, Array]:
 
 
 def _correlation(a: Array, b: Array) -> Array:
-    """Over the particles; 0 for a quantity that they all share."""
-    a, b = a - a[:1], b - b[:1]  # Exact for equal values, which their mean is not.
+    """The correlation across particles; 0 for a quantity that is the same in all of them."""
+    a, b = a - a[:1], b - b[:1]  # Equal values become exactly 0, which the mean does not ensure.
     a, b = a - a.mean(0, keepdims=True), b - b.mean(0, keepdims=True)
     return finite_or_zero(
         (a * b).sum(0) / (jnp.linalg.norm(a, axis=0) * jnp.linalg.norm(b, axis=0))

@@ -1,7 +1,7 @@
 """The equilibrium between a Gibbs learner and a worst-case adversary.
 
-Each side's measure is a tilt, so the unknowns are the two vectors that are tilted by: each model's
-risk under the adversary's measure, and each point's loss under the learner's.
+Each side's measure is a tilt by a vector of *scores*, so the unknowns are those two vectors: each
+model's risk under the adversary's measure, and each point's loss under the learner's.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ from wcgibbs._measures.tables import PairLoss, loss_table, masked, matmul
 from wcgibbs._worst_case.tilts import tilted_log_weights
 
 _MAX_STEPS = 1_000_000
-_MAX_VISITS = 2 * 10**11  # Steps times the table's entries: several minutes on two cores.
+_MAX_WORK = 2 * 10**11  # Steps times the table's entries: several minutes on two cores.
 _MAX_PRODUCTS = 10**12  # In one linear solve.
 _NEWTON_STEPS = 3
 _FASTEST_RATE = 0.8
-_PATIENCE = 20  # How far the gap's fall may lag the promised one, in e-folds, before it is noise.
+_PATIENCE = 20  # The `lag` at which the duality gap has stalled in rounding error.
 _GAP_ULPS = 200
 _NOISE_ULPS = 32
 
@@ -50,13 +50,6 @@ class SaddlePoint(Checked):
             KL terms plus the loss's mean absolute deviation under $Q$ and $P$.
         duality_gap: A bound on the error of `value`.
         steps: How many extragradient steps were taken.
-
-    Examples:
-        >>> import wcgibbs as wg
-        >>> coin = wg.Measure.empirical([0.0, 1.0])
-        >>> found = wg.saddle_point(coin, coin, lambda w, z: abs(w - z), 0.1, 0.1)
-        >>> print(found.posterior.weights.round(3), found.worst_case.weights.round(3))
-        [0.5 0.5] [0.5 0.5]
     """
 
     posterior: Measure
@@ -69,7 +62,8 @@ class SaddlePoint(Checked):
     def _advice(self) -> dict[Status, str]:
         return {
             Status.INFEASIBLE: "give both measures some mass, and use a positive lam and beta",
-            Status.MAX_STEPS: "the game is too stiff: use float64, or a larger lam * beta",
+            Status.MAX_STEPS: "the temperatures are too small for these losses: use float64, or a "
+            "larger lam * beta",
         }
 
 
@@ -102,8 +96,8 @@ def saddle_point(
         >>> import wcgibbs as wg
         >>> coin = wg.Measure.empirical([0.0, 1.0])
         >>> found = wg.saddle_point(coin, coin, lambda w, z: abs(w - z), 0.1, 0.1).check()
-        >>> print(f"{found.value:.3f}")
-        0.500
+        >>> print(f"{found.value:.3f}", found.posterior.weights, found.worst_case.weights)
+        0.500 [0.5 0.5] [0.5 0.5]
     """
     prior, reference = as_measure(prior, "prior"), as_measure(reference, "reference")
     lam, beta = as_scalar(lam, "lam", above=0), as_scalar(beta, "beta", above=0)
@@ -121,7 +115,10 @@ def saddle_point(
 
 
 class _Game(NamedTuple):
-    """Each side sees the table less one of its own choices, which leaves its tilt as it is."""
+    """The learner's table has one row subtracted, and the adversary's one column.
+
+    That removes large offsets, and changes neither side's tilt.
+    """
 
     log_prior: Array
     log_reference: Array
@@ -130,33 +127,33 @@ class _Game(NamedTuple):
     lam: Array
     beta: Array
 
-    def measures(self, beliefs: Pair) -> Pair:
+    def measures(self, scores: Pair) -> Pair:
         return (
-            log_posterior(self.log_prior, beliefs[0], self.lam),
-            tilted_log_weights(Atoms(beliefs[1], self.log_reference), self.beta),
+            log_posterior(self.log_prior, scores[0], self.lam),
+            tilted_log_weights(Atoms(scores[1], self.log_reference), self.beta),
         )
 
-    def respond(self, beliefs: Pair) -> Pair:
-        log_q, log_p = self.measures(beliefs)
+    def respond(self, scores: Pair) -> Pair:
+        log_q, log_p = self.measures(scores)
         return (
             matmul(self.learner_table, jnp.exp(log_p)),
             matmul(jnp.exp(log_q), self.adversary_table),
         )
 
-    def residual(self, beliefs: Pair) -> Pair:
-        return jax.tree.map(jnp.subtract, beliefs, self.respond(beliefs))
+    def residual(self, scores: Pair) -> Pair:
+        return jax.tree.map(jnp.subtract, scores, self.respond(scores))
 
-    def distance(self, beliefs: Pair, others: Pair) -> Array:
+    def distance(self, scores: Pair, others: Pair) -> Array:
         """The KL of each side's measure from the other one, weighted by its temperature."""
-        pairs = zip(self.measures(beliefs), self.measures(others), strict=True)
+        pairs = zip(self.measures(scores), self.measures(others), strict=True)
         learner, adversary = (kl_density(own, other).sum() for own, other in pairs)
         return self.lam * learner + self.beta * adversary
 
-    def duality_gap(self, beliefs: Pair) -> Array:
-        return self.distance(beliefs, self.respond(beliefs))
+    def duality_gap(self, scores: Pair) -> Array:
+        return self.distance(scores, self.respond(scores))
 
-    def no_beliefs(self) -> Pair:
-        """Those under which each side keeps its own reference."""
+    def zero_scores(self) -> Pair:
+        """The scores under which each side keeps its own reference."""
         return jnp.zeros_like(self.log_prior), jnp.zeros_like(self.log_reference)
 
 
@@ -170,25 +167,25 @@ def _equilibrium(
     log_models, log_points = log_normalize(log_prior), log_normalize(log_reference)
     model = _safest(table, lam * log_models, beta * log_points)
     point = _safest(-table.T, beta * log_points, lam * log_models)
-    row, column, level = lax.stop_gradient((table[model], table[:, point], table[model, point]))
+    row, column, base = lax.stop_gradient((table[model], table[:, point], table[model, point]))
     learner_table, adversary_table, centred = (
         masked(table - offset, log_prior, log_reference)
-        for offset in (row[None, :], column[:, None], level)
+        for offset in (row[None, :], column[:, None], base)
     )
     game = _Game(log_models, log_points, learner_table, adversary_table, lam, beta)
 
     fixed = lax.stop_gradient(game)
     found, steps = _extragradient(fixed)
     found = _polish(fixed, found)
-    beliefs = with_derivative(_beliefs_rule, found, game)
-    log_q, log_p = game.measures(beliefs)
+    scores = with_derivative(_scores_rule, found, game)
+    log_q, log_p = game.measures(scores)
     q, p = jnp.exp(log_q), jnp.exp(log_p)
     mean = matmul(q, matmul(centred, p))
     penalties = lam * kl(log_q, log_prior, rounding) - beta * kl(log_p, log_reference, rounding)
-    value = level + (mean + penalties)
+    value = base + (mean + penalties)
 
-    # The size of the answer, which no offset and no entry without mass can inflate.
-    size = matmul(q, matmul(abs(centred - mean), p)) + fixed.distance(found, fixed.no_beliefs())
+    # The scale for the tolerance. An offset, or an extreme entry with no mass, cannot inflate it.
+    size = matmul(q, matmul(abs(centred - mean), p)) + fixed.distance(found, fixed.zero_scores())
     gap, eps = fixed.duality_gap(found), jnp.finfo(table.dtype).eps
     tolerance = _GAP_ULPS * eps * size + (_NOISE_ULPS * eps) ** 2 * (lam + beta)
     empty = (log_prior == -jnp.inf).all() | (log_reference == -jnp.inf).all()
@@ -202,83 +199,85 @@ def _equilibrium(
     return (log_q, log_p), value, status, gap, steps
 
 
-def _beliefs_rule(beliefs: Pair, game: _Game, d_game: _Game) -> Pair:
-    """The beliefs move so as to keep the residual at 0."""
-    pull = push_forward(lambda game: game.residual(beliefs), (game,), (d_game,))
-    return jax.tree.map(jnp.negative, _solve_linear(jax.linearize(game.residual, beliefs)[1], pull))
+def _scores_rule(scores: Pair, game: _Game, d_game: _Game) -> Pair:
+    """The implicit derivative of the scores, which keeps the residual at 0."""
+    pull = push_forward(lambda game: game.residual(scores), (game,), (d_game,))
+    return jax.tree.map(jnp.negative, _solve_linear(jax.linearize(game.residual, scores)[1], pull))
 
 
 def _safest(costs: Array, own_bonus: Array, other_bonus: Array) -> Array:
-    """The row whose worst cost is least. None of its entries is both extreme and played."""
+    """The minimax row. It is safe to subtract, as any extreme entry in it gets no mass."""
     worst = (costs + other_bonus[None, :]).max(1)
     return jnp.argmin(worst - own_bonus)
 
 
-class _Search(NamedTuple):
-    beliefs: Pair
+class _Iteration(NamedTuple):
+    scores: Pair
     rate: Array
     best: Pair
     best_gap: Array
-    lag: Array  # The sum of the rates, less the e-folds by which the gap fell.
+    lag: Array  # How far the log of the duality gap is behind the fall that the rates promise.
     steps: Array
 
 
 def _extragradient(game: _Game) -> tuple[Pair, Array]:
-    """Damped best responses with a look-ahead, as plain ones cycle. Returns the best iterate.
+    """Mirror prox: damped best responses with a look-ahead, since plain ones can cycle.
 
-    This is mirror prox. A step brings the measures nearer the saddle by the factor `1 - rate` if
-    its end is nearer the look-ahead than its start is, by that same factor. The rate follows this
-    test, and so suits the entries that have mass now, however large the others are.
+    A step shrinks the distance to the saddle by the factor `1 - rate` if its end is nearer the
+    look-ahead than its start is, by that same factor. The rate grows while this test passes and is
+    halved when it fails, so it suits the entries that have mass now, however large the others are.
+    Returns the best iterate and the number of steps.
     """
     table, floats = game.learner_table, jnp.finfo(game.lam.dtype)
-    # Twice the widest row, once a row is taken from all, bounds every double difference.
+    # `safe_rate` always contracts. It needs a bound on `t[i, j] - t[i, k] - t[l, j] + t[l, k]`, and
+    # twice the largest range of a row is one.
     stiffness = 2 * jnp.ptp(table, axis=1).max() / (4 * jnp.sqrt(game.lam) * jnp.sqrt(game.beta))
     safe_rate = jnp.clip(1 / (1 + stiffness), 4 * floats.tiny, _FASTEST_RATE)
     enough = floats.eps * jnp.minimum(game.lam, game.beta)  # Newton's steps do the rest.
-    max_steps = min(_MAX_STEPS, _MAX_VISITS // table.size)
+    max_steps = min(_MAX_STEPS, _MAX_WORK // table.size)
 
-    def advance(search: _Search) -> _Search:
-        beliefs, rate = search.beliefs, search.rate
+    def advance(search: _Iteration) -> _Iteration:
+        scores, rate = search.scores, search.rate
 
         def toward(other: Pair) -> Pair:
-            return jax.tree.map(lambda x, y: x + rate * (y - x), beliefs, game.respond(other))
+            return jax.tree.map(lambda x, y: x + rate * (y - x), scores, game.respond(other))
 
-        ahead = toward(beliefs)
+        ahead = toward(scores)
         moved = toward(ahead)
-        contracts = game.distance(ahead, moved) <= 0.7 * (1 - rate) * game.distance(ahead, beliefs)
+        contracts = game.distance(ahead, moved) <= 0.7 * (1 - rate) * game.distance(ahead, scores)
         taken = contracts | (rate <= safe_rate)
-        gap = game.duality_gap(beliefs)
+        gap = game.duality_gap(scores)
         better = gap < search.best_gap
         fall = jnp.where(better, jnp.log(search.best_gap / gap), 0)
-        return _Search(
-            select(taken, moved, beliefs),
+        return _Iteration(
+            select(taken, moved, scores),
             jnp.clip(rate * jnp.where(contracts, 1.25, 0.5), safe_rate, _FASTEST_RATE),
-            *select(better, (beliefs, gap), (search.best, search.best_gap)),
+            *select(better, (scores, gap), (search.best, search.best_gap)),
             jnp.maximum(search.lag + jnp.where(taken, rate, 0) - fall, 0),
             search.steps + 1,
         )
 
-    def improving(search: _Search) -> Array:
+    def improving(search: _Iteration) -> Array:
         return (search.best_gap > enough) & (search.lag < _PATIENCE) & (search.steps < max_steps)
 
     # Every carry derives from the inputs, so that it varies over the same mapped axes.
-    gap = game.duality_gap(game.no_beliefs())
+    gap = game.duality_gap(game.zero_scores())
     zero = jnp.zeros_like(gap)
-    start = jax.tree.map(lambda x: x + zero, game.no_beliefs())
-    first = _Search(start, safe_rate + zero, start, gap, zero, jnp.zeros_like(gap, jnp.int32))
+    start = jax.tree.map(lambda x: x + zero, game.zero_scores())
+    first = _Iteration(start, safe_rate + zero, start, gap, zero, jnp.zeros_like(gap, jnp.int32))
     search = lax.while_loop(improving, advance, first)
     return search.best, search.steps
 
 
-def _polish(game: _Game, beliefs: Pair) -> Pair:
+def _polish(game: _Game, scores: Pair) -> Pair:
     """Newton steps for the digits that small damped steps lose to rounding."""
 
-    def step(_: Array, beliefs: Pair) -> Pair:
-        residual, jacobian = jax.linearize(game.residual, beliefs)
-        better = jax.tree.map(jnp.subtract, beliefs, _solve_linear(jacobian, residual))
-        return select(game.duality_gap(better) < game.duality_gap(beliefs), better, beliefs)
+    def step(_: Array, scores: Pair) -> Pair:
+        residual, jacobian = jax.linearize(game.residual, scores)
+        better = jax.tree.map(jnp.subtract, scores, _solve_linear(jacobian, residual))
+        return select(game.duality_gap(better) < game.duality_gap(scores), better, scores)
 
-    return lax.fori_loop(0, _NEWTON_STEPS, step, beliefs)
+    return lax.fori_loop(0, _NEWTON_STEPS, step, scores)
 
 
 def _solve_linear(jacobian: Callable[[Pair], Pair], right: Pair) -> Pair:

@@ -22,7 +22,7 @@ from wcgibbs._measures.measure import Measure
 from wcgibbs._measures.points import as_points, entries_per_row, num_rows
 
 _MAX_PRODUCTS = 2 * 10**11  # To form and factor the particles' covariance.
-_MAX_STDERR = 0.5  # Past this, too few lineages are left to trust the estimate of the error.
+_MAX_STDERR = 0.5  # Past this, too few ancestors are left to trust the estimate of the error.
 
 
 @pytree_dataclass
@@ -73,9 +73,9 @@ def gibbs_smc(
     $$Q(w) \propto \pi(w) \exp(-R(w) / \lambda)$$
 
     The particles move by Hamiltonian Monte Carlo, scaled by their own covariance, and by Metropolis
-    steps where gradients do not help, until they forget where they were. Derivatives pass through
-    the weights, not the particles, and so are consistent estimates of the true ones. It refuses
-    $N$ particles in $d$ dimensions if $d^2 (N + d)$ is past 2e11.
+    steps where gradients do not help, until they have mixed. Derivatives pass through the weights,
+    not the particles, and so are consistent estimates of the true ones. It refuses $N$ particles in
+    $d$ dimensions if $d^2 (N + d)$ is past 2e11.
 
     Args:
         key: A random key.
@@ -145,24 +145,25 @@ def _sample(
 
     # Only the values of the run count; its derivatives come from the weights below.
     run = lax.stop_gradient(temper(key, Target(prior, checked_risk, lax.stop_gradient(lam)), start))
-    particles = run.swarm.positions
+    positions = run.particles.positions
 
-    def unit_ratio(log_density: Array) -> Array:
+    def tangent_only(log_density: Array) -> Array:
+        """Zero, with the derivative of `log_density`."""
         return log_density - lax.stop_gradient(log_density)
 
-    risks = jax.vmap(checked_risk)(particles)
-    energies = (risks - run.level) / lam
-    log_ratios = unit_ratio(jax.vmap(prior)(particles)) - unit_ratio(energies)
+    risks = jax.vmap(checked_risk)(positions)
+    energies = (risks - run.offset) / lam
+    log_ratios = tangent_only(jax.vmap(prior)(positions)) - tangent_only(energies)
     log_weights = log_normalize(log_ratios)
-    above_level = run.log_partition + unit_ratio(
-        log_sum_exp(log_ratios) - log_sum_exp(unit_ratio(jax.vmap(prior)(start)))
+    without_offset = run.log_partition + tangent_only(
+        log_sum_exp(log_ratios) - log_sum_exp(tangent_only(jax.vmap(prior)(start)))
     )
-    kl = -integrate(log_weights, energies) - above_level
+    kl = -integrate(log_weights, energies) - without_offset
     sound = jnp.isfinite(kl) & (lam > 0)
     stderr = jnp.sqrt(run.variance)
     return GibbsSample(
-        Measure(jax.vmap(unravel)(particles), nan_unless(sound, log_weights)),
-        nan_unless(sound, above_level - run.level / lam),
+        Measure(jax.vmap(unravel)(positions), nan_unless(sound, log_weights)),
+        nan_unless(sound, without_offset - run.offset / lam),
         first_status(
             (~sound, Status.NONFINITE),
             (~run.finished, Status.MAX_STEPS),

@@ -1,4 +1,4 @@
-"""Carries particles from the prior to the Gibbs posterior, and keeps the evidence of its error."""
+"""Moves particles from the prior to the Gibbs posterior, and tracks diagnostics of their error."""
 
 import math
 from typing import NamedTuple
@@ -9,24 +9,24 @@ from jax import Array, lax
 
 from wcgibbs._core.logspace import log_normalize, log_sum_exp
 from wcgibbs._core.pytree import take
-from wcgibbs._gibbs.moves import Swarm, Target, Tuning, first_tuning, mix
+from wcgibbs._gibbs.moves import Particles, Target, Tuning, first_tuning, mix
 from wcgibbs._inputs.extras import import_extra
 
 _TARGET_ESS = 0.7
 _BISECTIONS = 20
-_FINAL_ROUNDS = 2  # Rounds at the last temperature, so that copies from resampling part ways.
+_FINAL_ROUNDS = 2  # Rounds at the last temperature, so that resampled copies move apart.
 _MAX_ROUNDS = 1000
 
 
-class Run(NamedTuple):
-    swarm: Swarm
+class Tempering(NamedTuple):
+    particles: Particles
     tuning: Tuning
     ancestors: Array  # The draw from the prior that each particle descends from.
-    power: Array  # Of `exp(-risk / lam)`, from 0 to 1.
-    level: Array  # The least risk. Energies are taken from it, so that no offset rounds them.
-    log_partition: Array  # Of the risk less `level`.
-    variance: Array  # Of `log_partition`.
-    lag: Array  # How far resampling has moved the energies that mixing has not; in deviations.
+    power: Array  # The exponent of `exp(-risk / lam)`, which rises from 0 to 1.
+    offset: Array  # The least risk. It is subtracted so that a large constant costs no digits.
+    log_partition: Array  # For the risk minus `offset`.
+    variance: Array  # The estimated variance of `log_partition`.
+    lag: Array  # How far mixing is behind the tempering, in standard deviations of the risk.
     mixed: Array
     moving: Array
     rounds: Array
@@ -37,54 +37,54 @@ class Run(NamedTuple):
         return (self.final_rounds == _FINAL_ROUNDS) & self.moving
 
 
-def temper(key: Array, target: Target, start: Array) -> Run:
+def temper(key: Array, target: Target, start: Array) -> Tempering:
     """Rounds of reweighting, resampling and moving, from `(size, dimension)` prior draws."""
     size = len(start)
 
-    def one_round(run: Run) -> Run:
+    def one_round(run: Tempering) -> Tempering:
         resample_key, move_key = jax.random.split(jax.random.fold_in(key, run.rounds))
-        level = run.swarm.risks.min()
-        energies = (run.swarm.risks - level) / target.lam
+        offset = run.particles.risks.min()
+        energies = (run.particles.risks - offset) / target.lam
         power = _next_power(run.power, energies)
         log_weights = _log_weights(power - run.power, energies)
-        relevelled = run.log_partition + run.power * ((level - run.level) / target.lam)
+        rebased = run.log_partition + run.power * ((offset - run.offset) / target.lam)
         weights = jnp.exp(log_normalize(log_weights))
         chosen = _resample(resample_key, weights)
-        copies = take(run.swarm, chosen)
-        swarm, tuning, memory = mix(move_key, target, power, level, copies, run.tuning)
+        copies = take(run.particles, chosen)
+        particles, tuning, correlation = mix(move_key, target, power, offset, copies, run.tuning)
 
         alive = (energies < jnp.inf).sum(dtype=weights.dtype)
         shift = jnp.sqrt(jnp.maximum(jnp.log(alive * (weights * weights).sum()), 0))
-        lag = jnp.maximum(memory, 0) * (run.lag + shift)
-        return Run(
-            swarm,
+        lag = jnp.maximum(correlation, 0) * (run.lag + shift)
+        return Tempering(
+            particles,
             tuning,
             run.ancestors[chosen],
             power,
-            level,
-            relevelled + (log_sum_exp(log_weights) - math.log(size)),
+            offset,
+            rebased + (log_sum_exp(log_weights) - math.log(size)),
             jnp.where(run.power < 1, _variance(weights, run.ancestors), run.variance),
             lag,
-            # Weights alone bridge a lag only with exp(lag^2) particles; this asks for the square.
+            # Reweighting alone needs exp(lag^2) particles to make up a lag. We require its square.
             run.mixed & (lag * lag < math.log(size) / 2),
-            (swarm.positions != copies.positions).any(1).sum() > size // 2,
+            (particles.positions != copies.positions).any(1).sum() > size // 2,
             run.rounds + 1,
             run.final_rounds + (power >= 1).astype(jnp.int32),
         )
 
-    def unfinished(run: Run) -> Array:
+    def unfinished(run: Tempering) -> Array:
         going = (run.final_rounds < _FINAL_ROUNDS) & (run.rounds < _MAX_ROUNDS)
         return going & jnp.isfinite(run.log_partition) & (target.lam > 0)
 
-    swarm = target.evaluate(start)
+    particles = target.evaluate(start)
     zero, count, yes = jnp.zeros((), start.dtype), jnp.int32(0), jnp.asarray(True)
-    first = Run(
-        swarm,
+    first = Tempering(
+        particles,
         first_tuning(start),
         ancestors=jnp.arange(size, dtype=jnp.int32),
         power=zero,
-        level=swarm.risks.min(),
-        log_partition=jnp.where(jnp.isfinite(swarm.risks.min()), zero, jnp.nan),
+        offset=particles.risks.min(),
+        log_partition=jnp.where(jnp.isfinite(particles.risks.min()), zero, jnp.nan),
         variance=zero,
         lag=zero,
         mixed=yes,
@@ -100,22 +100,22 @@ def _log_weights(step: Array, energies: Array) -> Array:
 
 
 def _next_power(power: Array, energies: Array) -> Array:
-    """The highest that keeps the target share of the effective size of the finite energies."""
+    """The highest power whose weights keep `_TARGET_ESS` of the effective sample size."""
     alive = (energies < jnp.inf).sum(dtype=power.dtype)
 
-    def gentle(step: Array) -> Array:
+    def keeps_enough(step: Array) -> Array:
         weights = jnp.exp(_log_weights(step, energies))
         return weights.sum() ** 2 >= _TARGET_ESS * alive * (weights * weights).sum()
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (bracket[0] + bracket[1]) / 2
-        safe = gentle(jnp.exp(middle))
+        safe = keeps_enough(jnp.exp(middle))
         return jnp.where(safe, middle, bracket[0]), jnp.where(safe, bracket[1], middle)
 
-    # In logs, as the energies may be of any size.
+    # The bisection is on the log of the step, since the energies may be of any size.
     least = jnp.full_like(power, math.log(jnp.finfo(power.dtype).tiny) + 1)
     log_step, _ = lax.fori_loop(0, _BISECTIONS, halve, (least, jnp.zeros_like(power)))
-    return jnp.where(gentle(1 - power), 1, jnp.minimum(power + jnp.exp(log_step), 1))
+    return jnp.where(keeps_enough(1 - power), 1, jnp.minimum(power + jnp.exp(log_step), 1))
 
 
 def _resample(key: Array, weights: Array) -> Array:
@@ -127,7 +127,7 @@ def _resample(key: Array, weights: Array) -> Array:
 
 
 def _variance(weights: Array, ancestors: Array) -> Array:
-    """Of the log-partition, by how unevenly the draws from the prior share the final weight.
+    """The log-partition's variance, from how unevenly the ancestors share the final weight.
 
     Pairs of particles with different ancestors estimate the square of the partition function, and
     all pairs estimate its second moment. Moves that do not mix let a few ancestors take over.

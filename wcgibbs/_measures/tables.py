@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from wcgibbs._core.pytree import PyTree
 from wcgibbs._inputs.arrays import ArrayLike, as_floats, float_dtype, require_shape
@@ -41,3 +41,21 @@ def masked(table: Array, log_rows: Array, log_columns: Array) -> Array:
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` in full precision; GPUs would otherwise round float32 to 10 bits."""
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def centre(table: Array, pivot: Array, live_points: Array) -> tuple[Array, Array]:
+    """`(offsets, rest)` with `table[w, z] = table[pivot, z] + offsets[w] + rest[w, z]`.
+
+    This removes the constants of models and points without losing digits. A model's offset is its
+    smallest difference from the pivot, not its mean, which one extreme entry would dominate. Only
+    `rest` has a derivative.
+    """
+    fixed = lax.stop_gradient(table)
+    row = fixed[pivot][None, :]
+    excess = fixed - row
+    # Knuth's two-sum: that subtraction's rounding error, which shows once the offset is removed.
+    taken = fixed - excess
+    lost = (fixed - (excess + taken)) + (taken - row)
+    least = jnp.argmin(jnp.where(live_points[None, :], abs(excess), jnp.inf), 1, keepdims=True)
+    offsets = jnp.take_along_axis(excess, least, 1)
+    return offsets[:, 0], ((table - row) - offsets) + lost

@@ -1,6 +1,9 @@
 """Certificates from a finite sample, and bounds on an algorithm's expected generalization gap."""
 
-from wcgibbs.bounds._bounds import (
+from wcgibbs.bounds._certificates import pac_bayes, worst_case_risk
+from wcgibbs.bounds._comparison import Comparison, compare
+from wcgibbs.bounds._gibbs_certificate import GibbsCertificate, gibbs_certificate
+from wcgibbs.bounds._joint_bounds import (
     jensen_shannon,
     kl,
     lautum,
@@ -10,9 +13,6 @@ from wcgibbs.bounds._bounds import (
     total_variation,
     wasserstein,
 )
-from wcgibbs.bounds._certificates import pac_bayes, worst_case_risk
-from wcgibbs.bounds._comparison import Comparison, compare
-from wcgibbs.bounds._gibbs_certificate import GibbsCertificate, gibbs_certificate
 from wcgibbs.bounds._supersample import supersample
 from wcgibbs.bounds._variational import donsker_varadhan, kantorovich_rubinstein
 

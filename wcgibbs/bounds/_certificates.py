@@ -38,7 +38,7 @@ from wcgibbs._worst_case.risks import risk_of
 from wcgibbs.balls import Ball
 from wcgibbs.bounds._inverse_kl import at_most, inverse_kl, rounded_up
 
-# A solver's error is a few ulp of the risk, and about one of the largest loss.
+# A solver's error is a few ulp of the risk, plus about one ulp of the largest loss.
 _RISK_ULPS, _RANGE_ULPS = 32, 2
 
 
@@ -65,13 +65,13 @@ def worst_case_risk(
     more often than `level` allows: to look $m$ times, use a level of $1 - 0.05 / m$.
 
     Args:
-        losses: One loss a row. One outside the range raises `ValueError`, or gives NaN if traced.
+        losses: Each row's loss. One outside the range raises `ValueError`, or gives NaN if traced.
         gamma: The radius of the shift. At 0 the bound is on the population's mean loss.
         low: The least loss that can occur, known before the sample is seen.
-        high: The largest. The sample's own maximum will not do.
+        high: The largest loss that can occur. The sample's own maximum is not valid here.
         level: The probability that the bound holds. If it is traced, the bound is a little looser
             between the usual levels, and takes longer to compile.
-        ball: One of `wcgibbs.balls` but `WithinGroups` and `Moments`; KL by default.
+        ball: One of `wcgibbs.balls` except `WithinGroups` and `Moments`; KL by default.
 
     Returns:
         The bound, from `low` to `high`.
@@ -87,14 +87,14 @@ def worst_case_risk(
     given = as_array(losses, "losses")
     if given.ndim != 1 or not given.size:
         raise ValueError(
-            f"losses must be a vector with one entry a row (map over more with jax.vmap); got "
-            f"shape {given.shape}"
+            f"losses must be a vector with one entry for each row (map over more with jax.vmap); "
+            f"got shape {given.shape}"
         )
     losses = as_floats(given, "losses")
     if is_concrete(level):
         band = band_of(len(losses), _as_level(level), losses.dtype)
     else:
-        band = traced_band(len(losses), surprise_of(level).astype(losses.dtype))
+        band = traced_band(len(losses), log_inv_delta_of(level).astype(losses.dtype))
     low, high = as_scalar(low, "low"), as_scalar(high, "high")
     if is_concrete(low, high):
         least, largest = map(float, jax.device_get((low, high)))
@@ -127,8 +127,8 @@ def pac_bayes(
     it. The prior must not depend on those rows: train it on others. The bound does not cover
     one model drawn from the posterior, whose risk can be far above the average.
 
-    It is rounded up, and has implicit derivatives of every order. At a `train_risk` of 0 the slope
-    in it, truly infinite, is kept finite so that the chain rule makes no NaN.
+    It is rounded up, and has implicit derivatives of every order. At a `train_risk` of 0 the true
+    derivative is infinite; a large finite one is returned, so that the chain rule makes no NaN.
 
     Args:
         train_risk: The posterior's mean loss on the rows, from 0 to 1.
@@ -155,35 +155,39 @@ def pac_bayes(
         jnp.broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(f"train_risk, kl and n must broadcast; got shapes {shapes}") from None
-    return pac_bayes_bound(*map(to_device, (train_risk, kl, n, surprise_of(level))))
+    return pac_bayes_bound(*map(to_device, (train_risk, kl, n, log_inv_delta_of(level))))
 
 
-def surprise_of(level: ArrayLike) -> HostOrDevice:
-    """`-log(1 - level)`; in float64 if it can be, as float32 would round a level near 1 to 1."""
+def log_inv_delta_of(level: ArrayLike) -> HostOrDevice:
+    """`log(1 / delta)`, where `delta = 1 - level` is the chance that a bound fails.
+
+    A concrete level is converted in float64, since float32 would round a level near 1 to 1.
+    """
     if is_concrete(level):
         return as_scalar(-math.log1p(-_as_level(level)), "level")
-    return _traced_surprise(as_scalar(level, "level"))
+    return _traced_log_inv_delta(as_scalar(level, "level"))
 
 
-def budget_of(kl: Array, n: Array, surprise: Array) -> Array:
-    return (kl + (surprise + jnp.log(4 * n) / 2)) / n
+def kl_budget(kl: Array, n: Array, log_inv_delta: Array) -> Array:
+    """The right side of the PAC-Bayes inequality."""
+    return (kl + (log_inv_delta + jnp.log(4 * n) / 2)) / n
 
 
 @jax.jit
-def pac_bayes_bound(train_risk: Array, kl: Array, n: Array, surprise: Array) -> Array:
+def pac_bayes_bound(train_risk: Array, kl: Array, n: Array, log_inv_delta: Array) -> Array:
     kl_rounding = _rounding_of_kl(float_dtype(kl))
     excess = rounding_of_mass(float_dtype(train_risk))
     dtype = float_dtype(train_risk, kl)
     train_risk, kl, n = (x.astype(dtype) for x in jnp.broadcast_arrays(train_risk, kl, n))
     kl = jnp.where(kl < 0, snap(kl, kl_rounding), kl)
-    budget = budget_of(kl, n, surprise.astype(dtype))
+    budget = kl_budget(kl, n, log_inv_delta.astype(dtype))
     valid = (train_risk >= 0) & (train_risk <= 1 + excess) & (kl >= 0) & (n >= 1) & (budget > 0)
     bound = inverse_kl(at_most(train_risk, 1), rounded_up(budget, 4))
     return nan_unless(valid, bound)
 
 
 def worst_case_rounded_up(ball: Ball, excess: Array, masses: Array, gamma: Array) -> Array:
-    """The worst-case risk of losses that fall from `excess[0]` to 0, past any solver's error."""
+    """The worst-case risk plus the solver's largest error. Losses fall from `excess[0]` to 0."""
     risk = risk_of(Atoms(excess, weights=masses), gamma, ball)
     return at_most(rounded_up(rounded_up(risk, _RISK_ULPS), _RANGE_ULPS, excess[0]), excess[0])
 
@@ -206,7 +210,7 @@ def _certify(
 
 
 def _at_least(value: ArrayLike, name: str, least: float, rounding: float = 0) -> HostOrDevice:
-    """Checked if it is on the host, where a value within `rounding` of `least` is raised to it."""
+    """Checks an array that is on the host, and raises values just below `least` to it."""
     array = as_array(value, name)
     if not on_host(array):
         return array
@@ -228,6 +232,6 @@ def _as_level(level: ArrayLike) -> float:
 
 
 @jax.jit
-def _traced_surprise(level: Array) -> Array:
+def _traced_log_inv_delta(level: Array) -> Array:
     level = level.astype(float_dtype(level))
     return nan_unless((level > 0) & (level < 1), -jnp.log1p(-level))

@@ -29,15 +29,15 @@ from wcgibbs._measures.measure import Loss, Measure, as_measure, as_probability,
 from wcgibbs._measures.points import to_device
 from wcgibbs.balls import Ball
 from wcgibbs.bounds._certificates import (
-    budget_of,
+    kl_budget,
+    log_inv_delta_of,
     pac_bayes_bound,
-    surprise_of,
     worst_case_rounded_up,
 )
 from wcgibbs.bounds._inverse_kl import at_most, rounded_up
 
-_GRID = 65  # Odd, so that a sample's own temperature is among them.
-_COLDEST = 40.0  # Past this coldness, `1 - exp(-coldness)` is 1 even in float64.
+_GRID = 65  # The size is odd, so that the grid holds a sample's own temperature.
+_MAX_C = 40.0  # Past this C, the `1 - exp(-C)` of `_catoni_bound` is 1 even in float64.
 _LEAST_EFFECTIVE = 0.5  # The share of a sample's effective size that a reweighting must keep.
 
 
@@ -104,7 +104,7 @@ def gibbs_certificate(
 
     **From a `gibbs_smc` sample, Monte Carlo error is not covered.** The particles are reweighted to
     the best of the temperatures that keep half of their effective size. If `lam` comes back far
-    from the sample's, sample again there. The sample may be of a smooth stand-in for the risk.
+    from the sample's, sample again there. The sample may have used a smooth surrogate of the risk.
 
     Args:
         prior: A probability measure on `m` models, or the result of `gibbs_smc`. Either way the
@@ -113,7 +113,7 @@ def gibbs_certificate(
         n: The number of rows.
         gamma: The radius of the shift.
         level: The probability that the bound holds.
-        ball: One of `wcgibbs.balls` but `WithinGroups` and `Moments`; KL by default.
+        ball: One of `wcgibbs.balls` except `WithinGroups` and `Moments`; KL by default.
 
     Returns:
         The certificate and its posterior, differentiable in every array.
@@ -139,7 +139,7 @@ def gibbs_certificate(
         risks, log_prior = jax.device_get((atoms.losses, atoms.log_weights))
         excused = ~(log_prior > -np.inf) | (abs(risks - 1) <= rounding_of_mass(risks.dtype))
         require_in_range(np.where(excused, 0, risks), 0, 1, "train_risks")
-    scalars = as_scalar(n, "n", at_least=1), surprise_of(level), as_gamma(gamma)
+    scalars = as_scalar(n, "n", at_least=1), log_inv_delta_of(level), as_gamma(gamma)
     return _certify(as_certifiable(ball), models, atoms, sample, valid, *map(to_device, scalars))
 
 
@@ -147,7 +147,7 @@ class _Problem(NamedTuple):
     log_prior: Array
     risks: Array
     n: Array
-    surprise: Array
+    log_inv_delta: Array
 
 
 class _Posterior(NamedTuple):
@@ -165,20 +165,20 @@ def _certify(
     sample: GibbsSample | None,
     normalized: Array | None,
     n: Array,
-    surprise: Array,
+    log_inv_delta: Array,
     gamma: Array,
 ) -> GibbsCertificate:
     risks = atoms.only_live(atoms.losses)
     valid = ((risks >= 0) & (risks <= 1 + rounding_of_mass(risks.dtype))).all()
     valid &= True if normalized is None else normalized
-    n, surprise = n.astype(risks.dtype), surprise.astype(risks.dtype)
-    problem = _Problem(log_normalize(atoms.log_masses()), risks, n, surprise)
+    n, log_inv_delta = n.astype(risks.dtype), log_inv_delta.astype(risks.dtype)
+    problem = _Problem(log_normalize(atoms.log_masses()), risks, n, log_inv_delta)
     best = _best_of_prior(problem) if sample is None else _best_near(sample, problem)
 
-    # A log-weight is rounded in proportion to its size, and so are the two sums over the models.
+    # A log-weight's rounding error grows with its size. The risk and the KL inherit that error.
     rounding = 4 - integrate(best.log_weights, problem.log_prior)
     train_risk = at_most(rounded_up(best.train_risk, 4, best.train_risk * rounding), 1)
-    mean = pac_bayes_bound(train_risk, rounded_up(best.kl, 4, rounding**2), n, surprise)
+    mean = pac_bayes_bound(train_risk, rounded_up(best.kl, 4, rounding**2), n, log_inv_delta)
     outcomes = jnp.array([1, 0], mean.dtype)
     risk = worst_case_rounded_up(ball, outcomes, jnp.stack([mean, 1 - mean]), gamma)
 
@@ -191,83 +191,84 @@ def _certify(
     return GibbsCertificate(risk, lam, posterior, kl, train_risk, status, sample is not None)
 
 
-def _at_coldness(log_coldness: Array, problem: _Problem) -> _Posterior:
-    """The Gibbs posterior whose *coldness*, `1 / (n lam)`, has this log."""
+def _posterior_at(log_c: Array, problem: _Problem) -> _Posterior:
+    """The Gibbs posterior at `lam = 1 / (n C)`."""
     log_prior, risks, n, _ = problem
-    lam = jnp.exp(-log_coldness) / n
+    lam = jnp.exp(-log_c) / n
     least = lax.stop_gradient(risks).min(where=log_prior > -jnp.inf, initial=1)
     log_weights = log_normalize(log_prior - (risks - least) / lam)
     kl = kl_density(log_weights, log_prior).sum()
     return _Posterior(lam, log_weights, kl, least + integrate(log_weights, risks - least))
 
 
-def _envelope(log_coldness: Array, problem: _Problem) -> tuple[Array, Array]:
-    """A bound whose least value is the least PAC-Bayes bound, and a number with its slope's sign.
+def _catoni_bound(log_c: Array, problem: _Problem) -> tuple[Array, Array]:
+    """Catoni's bound at C, and a number with the sign of its derivative in C.
 
-    The inverse KL of a risk q and a budget c is the least, over C > 0, of
-    `(1 - exp(-(C q + c))) / (1 - exp(-C))`. The Gibbs posterior of coldness C minimises `C q + c`,
-    whose slope in C is therefore q.
+    For a training risk q and a KL budget b, the bound is `(1 - exp(-(C q + b))) / (1 - exp(-C))`.
+    Its minimum over C > 0 is the PAC-Bayes-kl bound. The Gibbs posterior at C minimises `C q + b`,
+    whose derivative in C is therefore q.
     """
-    coldness, posterior = jnp.exp(log_coldness), _at_coldness(log_coldness, problem)
-    exponent = coldness * posterior.train_risk + budget_of(posterior.kl, *problem[2:])
-    bound = jnp.expm1(-exponent) / jnp.expm1(-coldness)
+    c, posterior = jnp.exp(log_c), _posterior_at(log_c, problem)
+    exponent = c * posterior.train_risk + kl_budget(posterior.kl, *problem[2:])
+    bound = jnp.expm1(-exponent) / jnp.expm1(-c)
     positive = jnp.maximum(posterior.train_risk, jnp.finfo(bound.dtype).tiny ** 0.25)
-    return bound, jnp.log(positive / bound) + (coldness - exponent)
+    return bound, jnp.log(positive / bound) + (c - exponent)
 
 
 def _best_of_prior(problem: _Problem) -> _Posterior:
-    """The bound can have several valleys, so a grid picks one and bisection finds its floor."""
+    """The bound can have several local minima, so a grid picks one and bisection refines it."""
     fixed = lax.stop_gradient(problem)
     dtype = fixed.risks.dtype
-    # The best coldness is the gap between the logits of the bound and of the risk: never less.
-    hottest = -jnp.log(fixed.n) / 2
-    grid = hottest + (math.log(_COLDEST) - hottest) * jnp.linspace(0, 1, _GRID, dtype=dtype)
-    lowest = jnp.argmin(lax.map(lambda x: _envelope(x, fixed)[0], grid))
+    # The best C is the bound's logit minus the risk's logit, which is at least 1 / sqrt(n).
+    least = -jnp.log(fixed.n) / 2
+    grid = least + (math.log(_MAX_C) - least) * jnp.linspace(0, 1, _GRID, dtype=dtype)
+    lowest = jnp.argmin(lax.map(lambda x: _catoni_bound(x, fixed)[0], grid))
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (bracket[0] + bracket[1]) / 2
-        rising = _envelope(middle, fixed)[1] > 0
+        rising = _catoni_bound(middle, fixed)[1] > 0
         return jnp.where(rising, bracket[0], middle), jnp.where(rising, middle, bracket[1])
 
     bracket = grid[jnp.maximum(lowest - 1, 0)], grid[jnp.minimum(lowest + 1, _GRID - 1)]
     root = lax.fori_loop(0, jnp.finfo(dtype).nmant, halve, bracket)[1]
-    return _at_coldness(with_derivative(_coldness_rule, root, problem), problem)
+    return _posterior_at(with_derivative(_log_c_rule, root, problem), problem)
 
 
-def _coldness_rule(log_coldness: Array, problem: _Problem, moves: _Problem) -> Array:
-    """It moves so as to stay on the valley's floor. Where the bound only levels off, it stays."""
+def _log_c_rule(log_c: Array, problem: _Problem, moves: _Problem) -> Array:
+    """The implicit derivative of the minimiser. It is 0 where the bound only levels off."""
 
-    def slope(log_coldness: Array, problem: _Problem) -> Array:
-        return _envelope(log_coldness, problem)[1]
+    def slope(log_c: Array, problem: _Problem) -> Array:
+        return _catoni_bound(log_c, problem)[1]
 
-    residual, curvature = jax.value_and_grad(slope)(log_coldness, problem)
-    on_floor = (abs(residual) < 1e-3) & (curvature > 0)
-    drift = push_forward(slope, (log_coldness, problem), (None, moves))
-    return drift * jnp.where(on_floor, -1 / jnp.where(on_floor, curvature, 1), 0)
+    residual, curvature = jax.value_and_grad(slope)(log_c, problem)
+    at_minimum = (abs(residual) < 1e-3) & (curvature > 0)
+    drift = push_forward(slope, (log_c, problem), (None, moves))
+    return drift * jnp.where(at_minimum, -1 / jnp.where(at_minimum, curvature, 1), 0)
 
 
 def _best_near(sample: GibbsSample, problem: _Problem) -> _Posterior:
     """Reweights the particles to nearby temperatures. `problem.log_prior` holds their weights."""
-    log_sample, risks, n, surprise = problem
+    log_sample, risks, n, log_inv_delta = problem
     own_lam, own_kl, own_risks = (
         jnp.asarray(x, risks.dtype) for x in (sample.lam, sample.kl, sample.risks)
     )
     # With the energies centred, the sample's log-density against the prior is `own_kl - energies`.
     energies = (own_risks - integrate(log_sample, own_risks)) / own_lam
 
-    def cooled_by(log_factor: Array) -> _Posterior:
+    def reweighted_by(log_factor: Array) -> _Posterior:
         log_weights = log_normalize(log_sample - jnp.expm1(log_factor) * energies)
         kl = own_kl - integrate(log_weights, energies) + kl_density(log_weights, log_sample).sum()
         lam = own_lam * jnp.exp(-log_factor)
         return _Posterior(lam, log_weights, jnp.maximum(kl, 0), integrate(log_weights, risks))
 
     def bound(log_factor: Array) -> Array:
-        found = cooled_by(log_factor)
+        found = reweighted_by(log_factor)
         effective = jnp.exp(2 * log_sample).sum() / jnp.exp(2 * found.log_weights).sum()
-        value = pac_bayes_bound(found.train_risk, found.kl, n, surprise)
+        value = pac_bayes_bound(found.train_risk, found.kl, n, log_inv_delta)
         return jnp.where(effective >= _LEAST_EFFECTIVE, value, jnp.inf)
 
-    # A tilt of one standard deviation would keep 1 / e of the effective size of normal energies.
+    # The grid spans tilts of up to one standard deviation of the energies. For normal energies, the
+    # largest would keep 1 / e of the effective size.
     reach = lax.rsqrt(jnp.maximum(lax.stop_gradient(integrate(log_sample, energies**2)), 1))
     grid = reach * jnp.linspace(-1, 1, _GRID, dtype=risks.dtype)
-    return cooled_by(grid[jnp.argmin(lax.map(bound, grid))])
+    return reweighted_by(grid[jnp.argmin(lax.map(bound, grid))])

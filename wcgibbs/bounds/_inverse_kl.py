@@ -1,4 +1,7 @@
-"""The inverse of the KL between two coins, rounded up and differentiated implicitly."""
+"""The inverse of the binary KL, rounded up and differentiated implicitly.
+
+It solves for the *rise*, the root minus the rate, which stays accurate when it is small.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,7 +10,7 @@ from wcgibbs._backend.derivative import with_derivative
 from wcgibbs._core.divergence import SERIES_RADIUS, kl_series
 from wcgibbs._core.floats import from_ordinal, ordinal_of
 
-# The KL is convex in the rise and 0 at 0, so its relative error bounds that of the root.
+# The KL is convex in the rise and 0 at 0, so its relative error bounds that of the rise.
 _KL_ULPS = 16
 
 
@@ -25,13 +28,13 @@ def rounded_up(value: Array, ulps: int, scale: Array | None = None) -> Array:
 
 
 def at_most(value: Array, top: Array | float) -> Array:
-    """Takes off what rounding added past `top`. The derivatives stay as they are."""
+    """Clips what rounding added past `top`. The derivatives stay as they are."""
     fixed, top = lax.stop_gradient(value), lax.stop_gradient(top)
     return jnp.where(fixed > top, top + (value - fixed), value)
 
 
 def _bisect(rate: Array, budget: Array) -> Array:
-    """The least rise that spends the budget. Halving the floats' own order ends on the last bit."""
+    """The least rise whose KL reaches the budget. Bisecting the bit patterns finds every bit."""
     room = 1 - rate + jnp.zeros_like(budget)
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -47,16 +50,16 @@ def _bisect(rate: Array, budget: Array) -> Array:
 
 
 def _outcome_kl(mass: Array, change: Array) -> Array:
-    """`change - mass log(1 + change / mass)`. Neither outcome's is negative, so none cancels."""
+    """One outcome's term of the KL. Both terms are positive, so their sum cannot cancel."""
     log_ratio = _log_ratio(mass, change)
     near = (mass + change) * kl_series(-log_ratio)
     return jnp.where(abs(log_ratio) < SERIES_RADIUS, near, change - mass * log_ratio)
 
 
 def _log_ratio(mass: Array, change: Array) -> Array:
-    """`log(1 + change / mass)`, where no mass counts as a speck whose square is still a float."""
-    speck = float(jnp.finfo(mass.dtype).tiny) ** 0.49
-    return jnp.log1p(change / jnp.where(mass < speck, speck, mass))
+    """`log(1 + change / mass)`. The mass is kept large enough that its square cannot underflow."""
+    floor = float(jnp.finfo(mass.dtype).tiny) ** 0.49
+    return jnp.log1p(change / jnp.where(mass < floor, floor, mass))
 
 
 def _rise_rule(

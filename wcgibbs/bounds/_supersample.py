@@ -7,15 +7,16 @@ from typing import Annotated
 
 import jax
 import numpy as np
-import scipy  # Which loads `special` on first use.
+import scipy  # SciPy loads `special` on first use.
 
+from wcgibbs._backend.placement import on_cpu_in_float64
 from wcgibbs._generalization.band import require_in_range
 from wcgibbs._inputs.arrays import ArrayLike, as_array, is_concrete, require_shape
 from wcgibbs.bounds._comparison import Comparison
 from wcgibbs.bounds._inverse_kl import inverse_kl
 
-_LEVELS = 11
-_MOST_BLOCKS = 256
+_GRID_SIZE = 11
+_MOST_BLOCKS = 256  # The jackknife leaves out one block of trials at a time.
 _NAMES = "loss difference", "binary KL"
 
 _inverse_kl = jax.jit(inverse_kl)
@@ -35,9 +36,9 @@ def supersample(
     | `"loss difference"` | $\lvert \mathbb{E}[B - A] \rvert \le \sqrt{2 I(B - A)}$ |
     | `"binary KL"` | $\mathrm{kl}(\mathbb{E} A, \mathbb{E}[A + B] / 2) \le I(A, B)$ |
 
-    Both are estimates, which err high with few pairs. They are not certificates. A loss with more
-    than 11 values is split between the two nearest of 11 levels so as to keep its mean, which keeps
-    the bounds valid. It runs on the host.
+    Both are estimates, not certificates, and tend to be too high with few pairs. A loss with more
+    than 11 values is split between the two nearest of 11 evenly spaced values. The split keeps
+    its mean, and so keeps the bounds valid. It runs on the host.
 
     Args:
         train_losses: The loss, from 0 to 1, of each trial's model on each of its training rows.
@@ -57,13 +58,13 @@ def supersample(
     """
     train, test = _as_losses(train_losses, "train_losses"), _as_losses(test_losses, "test_losses")
     require_shape(test, train.shape, "test_losses", "one partner for each training row")
-    levels = np.union1d(train, test)
-    if len(levels) > _LEVELS:
-        levels = np.linspace(levels[0], levels[-1], _LEVELS)
-    counts = _count_pairs(train, test, levels)
+    grid = np.union1d(train, test)
+    if len(grid) > _GRID_SIZE:
+        grid = np.linspace(grid[0], grid[-1], _GRID_SIZE)
+    counts = _count_pairs(train, test, grid)
     blocks, total = len(counts), counts.sum(0, keepdims=True)
     estimates = _gap_and_bounds(
-        np.concatenate([total, total - counts]) if blocks > 1 else total, levels
+        np.concatenate([total, total - counts]) if blocks > 1 else total, grid
     )
     stderrs = estimates[:, 1:].std(1) * np.sqrt(blocks - 1) if blocks > 1 else np.full(3, np.nan)
     gap, *bounds = estimates[:, 0].tolist()
@@ -93,12 +94,12 @@ def _as_losses(losses: ArrayLike, name: str) -> np.ndarray:
     return array
 
 
-def _count_pairs(train: np.ndarray, test: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """For each block of trials, how many pairs are at each training level and partner's level."""
-    size, blocks = len(levels), min(len(train), _MOST_BLOCKS)
+def _count_pairs(train: np.ndarray, test: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """For each block of trials, a table of counts by training loss and partner's loss."""
+    size, blocks = len(grid), min(len(train), _MOST_BLOCKS)
 
     def neighbours(losses: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        share, below = np.modf(np.interp(losses, levels, np.arange(size)))
+        share, below = np.modf(np.interp(losses, grid, np.arange(size)))
         below = below.astype(int)
         return [(below, 1 - share), (np.minimum(below + 1, size - 1), share)]
 
@@ -110,10 +111,10 @@ def _count_pairs(train: np.ndarray, test: np.ndarray, levels: np.ndarray) -> np.
     return counts.reshape(blocks, size, size)
 
 
-def _gap_and_bounds(counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """The gap and the two bounds, a row each, for a stack of tables."""
+def _gap_and_bounds(counts: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """For a stack of tables of counts, one row of gaps and one row for each of the two bounds."""
     laws = counts / counts.sum((1, 2), keepdims=True)
-    differences = levels[None, :] - levels[:, None]
+    differences = grid[None, :] - grid[:, None]
     # Differences such as 0.3 - 0.2 and 0.2 - 0.1 count as one value, which tightens the bound. They
     # are rounded to five significant digits, and the part of the gap that this hides is added back.
     mantissas, exponents = np.frexp(differences)
@@ -122,10 +123,10 @@ def _gap_and_bounds(counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
     root = np.sqrt(2 * _asymmetry(by_difference, by_difference[:, ::-1]))
     root += abs((laws * (differences - values)).sum((1, 2)))
 
-    train, information = laws.sum(2) @ levels, _asymmetry(laws, laws.swapaxes(1, 2))
-    # The mean of the pair may lie on either side of the training loss; below, as one less each.
+    train, information = laws.sum(2) @ grid, _asymmetry(laws, laws.swapaxes(1, 2))
+    # The pair's mean may be above or below the training loss. The second case uses `1 - loss`.
     rates = np.clip([train, 1 - train], 0, 1)
-    with jax.enable_x64(), jax.transfer_guard("allow"):
+    with on_cpu_in_float64():
         reach = np.asarray(_inverse_kl(rates, np.stack([information] * 2))) - rates
     binary = np.minimum(2 * reach, 1 - rates).max(0)
     return np.stack([(laws * differences).sum((1, 2)), root, binary])

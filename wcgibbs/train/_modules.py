@@ -124,7 +124,7 @@ def _reads(function: Callable[[PyTree], Array], tree: PyTree, positions: list[in
 
     def with_mapped_leaves(flag: Array) -> Array:
         mapped = [jnp.where(flag, x, x) if i in positions else x for i, x in enumerate(leaves)]
-        return function(structure.unflatten(mapped))
+        return function(jax.tree.unflatten(structure, mapped))
 
     try:  # `vmap` raises if a result with `out_axes=None` depends on a mapped value.
         jax.eval_shape(jax.vmap(with_mapped_leaves, out_axes=None), jax.ShapeDtypeStruct([1], bool))
@@ -151,7 +151,7 @@ def _in_training_mode(losses: Callable[[PyTree], Array], params: PyTree, kind: s
     (leaves, structure), positions = jax.tree.flatten(params), _positions(params, kind)
     watched = [_WatchedFlag() if x is False and i in positions else x for i, x in enumerate(leaves)]
     try:
-        jax.eval_shape(lambda: losses(structure.unflatten(watched)))
+        jax.eval_shape(lambda: losses(jax.tree.unflatten(structure, watched)))
     except _FlagWasRead:
         return True
     return False
@@ -173,8 +173,8 @@ def _nodes(tree: PyTree, *kinds: str) -> list[Any]:
 
 def _numbered(tree: PyTree) -> PyTree:
     """The tree with each leaf replaced by its position among the leaves."""
-    structure = jax.tree.structure(tree)
-    return jax.tree.unflatten(structure, range(structure.num_leaves))
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, range(len(leaves)))
 
 
 def _positions(tree: PyTree, kind: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""Each bound is a divergence between a joint law and the product of its marginals."""
+"""Bounds on the expected gap, from a divergence between a joint and its marginals' product."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from wcgibbs._worst_case.risks import risk_of
 
 _NOISE_ULPS = 32
 _MAX_TRANSPORT = 10**10
-_SMALLEST_PROBLEM = 128  # Fewer models than this take as long, in overhead.
+_SMALLEST_PROBLEM = 128  # With fewer models, a transport problem's time is mostly overhead.
 
 
 def kl(
@@ -52,9 +52,9 @@ def kl(
     Args:
         joint: The algorithm's `Joint`.
         sigma: The loss's sub-Gaussian constant under the product. For a loss within $[a, b]$,
-            $(b - a) / 2$ serves under every law.
-        individual: Whether to give the ISMI bound, the mean over the samples of
-            $\sqrt{2 \sigma^2 I(W; Z_i)}$. Neither is always tighter.
+            $(b - a) / 2$ is valid under every law.
+        individual: Whether to give the individual-sample mutual information (ISMI) bound, the
+            mean of $\sqrt{2 \sigma^2 I(W; Z_i)}$ over the samples. Neither is always tighter.
 
     Returns:
         A bound on the size of the expected generalization gap.
@@ -66,7 +66,7 @@ def kl(
         >>> print(f"{wg.bounds.kl(joint, 0.5):.3f}")
         0.310
     """
-    return _scaled(_mean_of_roots(_each(_forward, joint, individual)), sigma, "sigma")
+    return _scaled(_mean_of_roots(_by_sample(_kl, joint, individual)), sigma, "sigma")
 
 
 def lautum(
@@ -93,7 +93,7 @@ def lautum(
         >>> print(f"{wg.bounds.lautum(joint, 0.5):.3f}")
         0.334
     """
-    return _scaled(_root_of_mean(_each(_backward, joint, individual)), sigma, "sigma")
+    return _scaled(_root_of_mean(_by_sample(_reverse_kl, joint, individual)), sigma, "sigma")
 
 
 def jensen_shannon(
@@ -120,8 +120,8 @@ def jensen_shannon(
         >>> print(f"{wg.bounds.jensen_shannon(joint, 0.5):.3f}")
         0.318
     """
-    root = _root_of_mean(_each(divergence.jensen_shannon, joint, individual))
-    return _scaled(root + root, sigma, "sigma")  # An eager 2 would be a transfer from the host.
+    root = _root_of_mean(_by_sample(divergence.jensen_shannon, joint, individual))
+    return _scaled(root + root, sigma, "sigma")  # `2 * root` would transfer the 2 from the host.
 
 
 def total_variation(
@@ -148,7 +148,7 @@ def total_variation(
         >>> print(f"{wg.bounds.total_variation(joint, 1.0):.3f}")
         0.300
     """
-    distance = _each(divergence.total_variation, joint, individual).mean()
+    distance = _by_sample(divergence.total_variation, joint, individual).mean()
     return _scaled(distance, loss_range, "loss_range")
 
 
@@ -160,7 +160,7 @@ def wasserstein(
     $$L \, \mathbb{E}_Z W_1(\bar P_{W \mid Z}, P_W).$$
 
     For scalar models it works under every transformation. Otherwise it solves one exact transport
-    problem a data point on the host, through POT (the `transport` extra).
+    problem for each data point on the host, through POT (the `transport` extra).
 
     Args:
         joint: The algorithm's `Joint`.
@@ -184,7 +184,7 @@ def wasserstein(
 
 
 def require_transportable(joint: Joint, individual: bool) -> None:
-    """Refuses too many transport problems, or too large ones. On the line there are none."""
+    """Refuses too many transport problems, or too large ones. Scalar models need none."""
     slices, models, points = joint.log_weights.shape
     if entries_per_row(joint.models) == 1:
         return
@@ -201,7 +201,7 @@ def require_transportable(joint: Joint, individual: bool) -> None:
 
 
 def with_mass(joint: Joint) -> list[np.ndarray]:
-    """Which models have mass, and which points; on the host."""
+    """A mask of the models with mass, and one of the points with mass. It runs on the host."""
     live = jax.device_get(joint.log_weights) != -np.inf
     return [live.any((0, 2)), live.any((0, 1))]
 
@@ -265,9 +265,9 @@ def risk_difference(
 def tilted(
     joint: Joint, loss: Annotated[PairLoss, "m k"]
 ) -> tuple[Annotated[Array, ""], Annotated[Array, ""]]:
-    r"""The extremes of the gap over every joint as near the product of the marginals as this one.
+    r"""The least and largest gap of any joint that is as close to independence as this one.
 
-    Let $V$ be the worst-case risk around the product, at the radius
+    Let $V$ be the worst-case risk around the product of the marginals, at the radius
     $\mathrm{KL}(\bar P \,\|\, P_W \bar P_Z)$, and $\mu$ the mean loss under it. Then
 
     $$\mu - V(\ell) \le \text{gap} \le \mu + V(-\ell).$$
@@ -296,28 +296,30 @@ def tilted(
 @jax.jit
 def _tilted(log_weights: Array, table: Array) -> tuple[Array, Array]:
     joint, product = (x.ravel() for x in joint_and_product(log_weights, False))
-    radius = _held_if_noise(_forward(joint, product))
+    radius = _without_noisy_gradient(_kl(joint, product))
     losses, product = table.ravel(), product.astype(table.dtype)
-    # The mean of losses with an offset is off by more than the bound; an entry near it is exact.
+    # With a large offset, the mean's rounding error can exceed the bound. So the entry nearest the
+    # mean is subtracted first, which is exact.
     distances = jnp.where(product == -jnp.inf, jnp.inf, abs(losses - integrate(product, losses)))
     losses = losses - jax.lax.stop_gradient(losses[jnp.argmin(distances)])
     centred = losses - integrate(product, losses)
     below, above = jax.vmap(lambda x: risk_of(Atoms(x, product), radius))(
         jnp.stack([centred, -centred])
     )
-    # The product itself is in the ball, so only rounding can put its gap of 0 outside.
+    # The ball holds the product, whose gap is 0. So only rounding can make these risks negative.
     return -jnp.where(below < 0, 0, below), jnp.where(above < 0, 0, above)
 
 
-def _forward(log_joint: Array, log_product: Array) -> Array:
+def _kl(log_joint: Array, log_product: Array) -> Array:
     return divergence.kl_density(log_joint, log_product).sum(-1)
 
 
-def _backward(log_joint: Array, log_product: Array) -> Array:
-    return _forward(log_product, log_joint)
+def _reverse_kl(log_joint: Array, log_product: Array) -> Array:
+    return _kl(log_product, log_joint)
 
 
-def _each(distance: Callable[[Array, Array], Array], joint: Joint, individual: bool) -> Array:
+def _by_sample(distance: Callable[[Array, Array], Array], joint: Joint, individual: bool) -> Array:
+    """The distance from the product for each sample's joint, or for the average joint alone."""
     return _by_slice(distance, as_joint(joint).log_weights, bool(individual))
 
 
@@ -336,10 +338,11 @@ def _surplus(log_weights: Array, individual: bool) -> Array:
 @jax.jit
 def _kl_of_tables(a: Array, b: Array) -> Array:
     dtype = float_dtype(a, b)
-    return _forward(a.astype(dtype), b.astype(dtype)).sum()
+    return _kl(a.astype(dtype), b.astype(dtype)).sum()
 
 
 def _align_rows(tables: list[Array], supports: list[PyTree]) -> list[Array]:
+    """Moves the rows of each table to their places in the union of the supports."""
     if same_support(*supports) is True:
         return tables
     common = union(supports)
@@ -355,7 +358,7 @@ def _align_rows(tables: list[Array], supports: list[PyTree]) -> list[Array]:
     ]
 
 
-def _held_if_noise(value: Array, ulps: int = _NOISE_ULPS) -> Array:
+def _without_noisy_gradient(value: Array, ulps: int = _NOISE_ULPS) -> Array:
     """Stops the gradient of a divergence so small that it may be rounding error.
 
     A bound grows as the root of a divergence, so its gradient there would be huge and meaningless.
@@ -367,7 +370,7 @@ def _held_if_noise(value: Array, ulps: int = _NOISE_ULPS) -> Array:
 
 def _root(value: Array, ulps: int = _NOISE_ULPS) -> Array:
     zero = value == 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, _held_if_noise(value, ulps))))
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, _without_noisy_gradient(value, ulps))))
 
 
 @jax.jit
