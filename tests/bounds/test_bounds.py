@@ -102,6 +102,7 @@ def test_each_bound_holds_and_the_orderings_too(x64, rng, independent):
 
 
 @given(rng=generators, lam=st.floats(0.05, 5))
+@pytest.mark.exhaustive
 def test_the_gibbs_joint_has_the_gap_of_gibbs_gap(x64, rng, lam):
     direct, joint = gibbs_both_ways(rng.random((4, 3)), rng.dirichlet(np.ones(3)), lam)
     close(joint, direct, 1e-9, 1e-15)
@@ -132,7 +133,16 @@ def truncated(w, z):
     return jnp.minimum((w - z) ** 2, 4)
 
 
-@pytest.mark.parametrize("t", ["0.1", "0.2", "0.3", "0.4", "0.5", "0.7"])
+@pytest.mark.parametrize(
+    "t",
+    [
+        "0.3",
+        *(
+            pytest.param(t, marks=pytest.mark.exhaustive)
+            for t in ["0.1", "0.2", "0.4", "0.5", "0.7"]
+        ),
+    ],
+)
 def test_figure_1(t):
     joint, given_ = gaussian_mean_joint(float(t)), THEORY["gaussian_mean"][t]
     found = {"gen": joint.gap(truncated), "tilted_upper": bounds.tilted(joint, truncated)[1]}
@@ -223,6 +233,7 @@ def test_derivatives(x64):
     check_derivatives(every_bound, rng.normal(size=(1, 4, 3)), rng.random((4, 3)), second=False)
 
 
+@pytest.mark.exhaustive
 def test_massless_and_independent_joints_under_vmap():
     rng = np.random.default_rng(0)
     massless = np.pad(rng.normal(size=(3, 2)), [(0, 1), (0, 1)], constant_values=-np.inf)

@@ -83,7 +83,14 @@ def test_errors_give_the_worst_case_of_clopper_and_pearsons_rate(errors):
     assert -1e-7 * (errors == 500) <= float(found) - (0.8 * coin(rate, 0.1) - 0.1) < 3e-6
 
 
-@pytest.mark.parametrize("name", ["ChiSquare", "CVaR", "FDivergence"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "CVaR",
+        pytest.param("ChiSquare", marks=pytest.mark.exhaustive),
+        pytest.param("FDivergence", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_other_balls(name):
     rate = stats.binomtest(3, 500).proportion_ci().high
     truth, _ = expected(name, [1, 0], [rate, 1 - rate], 0.1)

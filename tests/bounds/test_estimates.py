@@ -101,7 +101,7 @@ def test_kantorovich_rubinstein(dimension):
     close(jax.jit(lambda: bound(0.3, lipschitz=2))(), exact(0.3) / 2, 1e-4)
 
 
-@pytest.mark.parametrize("dimension", [1, 2])
+@pytest.mark.parametrize("dimension", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_a_large_offset_in_the_witness_does_not_raise_the_bound(dimension):
     """Neighbours differ by less than the witness's rounding, so only far points show its slope."""
     points = np.pad(np.random.default_rng(0).random((5000, 1)), [(0, 0), (0, dimension - 1)])

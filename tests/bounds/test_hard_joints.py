@@ -97,6 +97,7 @@ def test_extreme_models_and_points(seed):
     close(everything(np.r_[1e30, MODELS[1:]], table, loss), expected, 2e-5, 2e-7)
 
 
+@pytest.mark.exhaustive
 def test_eager_calls_make_no_transfer_and_no_promotion():
     _, table, loss = problem(0)
     expected = in_numpy(MODELS, table, loss)
@@ -109,7 +110,9 @@ def test_eager_calls_make_no_transfer_and_no_promotion():
     close(found, [*expected[:-1], np.sqrt(2)], 2e-5, 2e-7)
 
 
-@pytest.mark.parametrize("models", [MODELS, np.outer(MODELS, [0.6, 0.8])])
+@pytest.mark.parametrize(
+    "models", [MODELS, pytest.param(np.outer(MODELS, [0.6, 0.8]), marks=pytest.mark.exhaustive)]
+)
 def test_an_extreme_point_does_not_excuse_too_small_a_lipschitz_constant(models):
     _, table, _ = problem(0)
     joint, loss = (

@@ -34,7 +34,7 @@ def expected_for(rows, chances):
     )
 
 
-@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("symmetric", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_the_gibbs_joint(x64, symmetric):
     joint = wg.Joint.from_algorithm(gibbs, source(), 6, symmetric=symmetric)
     assert joint.log_weights.shape == (1 if symmetric else 6, 4, 3) and joint.num_samples == 6
@@ -63,12 +63,14 @@ def test_dependent_samples(x64):
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.exhaustive
 def test_sampled_datasets(symmetric):
     options = {"key": jax.random.key(0), "num_datasets": 20_000, "symmetric": symmetric}
     joint = wg.Joint.from_algorithm(gibbs, source(), 6, **options)
     close([joint.gap(TABLE), joint.information], [TYPES["gap"], TYPES["I"]], 0.03)
 
 
+@pytest.mark.exhaustive
 def test_tuning_an_algorithm_through_a_bound(x64):
     symbols = source()
 

@@ -47,6 +47,9 @@ def test_36_the_posterior_over_pytree_models(lam):
     )
 
 
+@pytest.mark.parametrize(
+    "dtype", ["float64", pytest.param("float32", marks=pytest.mark.exhaustive)], indirect=True
+)
 def test_reference_types(dtype):
     found = wg.gibbs_gap(on_range(TYPES["Q"]), on_range(TYPES["P_Z"]), TABLE, 6, 0.25)
     close(
@@ -55,6 +58,7 @@ def test_reference_types(dtype):
     assert not np.any(stderrs(found)) and not found.undersampled
 
 
+@pytest.mark.exhaustive
 def test_reference_heart(x64):
     heart = THEORY["heart"]
     prior = wg.Measure.empirical(np.array(list(itertools.product([0, 1], repeat=4))))
@@ -69,7 +73,9 @@ def test_reference_heart(x64):
         close(triple(found), [given_["gap"], given_["I"], given_["L"]], atol=1e-11)
 
 
-@pytest.mark.parametrize(("symbols", "n"), [(3, 4), (5, 2), (1, 3)])
+@pytest.mark.parametrize(
+    ("symbols", "n"), [(3, 4), (5, 2), pytest.param(1, 3, marks=pytest.mark.exhaustive)]
+)
 @given(seed=st.integers(0, 10**6), lam=st.floats(0.01, 10))
 def test_35_and_37_to_39_against_every_dataset(x64, symbols, n, seed, lam):
     rng = np.random.default_rng(seed)
@@ -99,6 +105,7 @@ def test_float32_holds_at_large_n_and_extreme_temperatures():
         )
 
 
+@pytest.mark.exhaustive
 def test_derivatives_with_massless_atoms(x64):
     table = np.pad(TABLE, 1, constant_values=np.nan)
 
@@ -160,6 +167,7 @@ def gaussian_gap(key, size, lam=0.5):
     return found, np.array([form["gap"], form["I"], form["L"]])
 
 
+@pytest.mark.exhaustive
 def test_sampling_is_unbiased_and_its_errors_are_calibrated():
     keys = jax.random.split(jax.random.key(0), 400)
     found, expected = jax.lax.map(lambda key: gaussian_gap(key, 50), keys)
@@ -193,6 +201,7 @@ def test_a_quadrature_prior_that_is_too_coarse_is_flagged():
     assert gap(discrete, source, 0.005).status == wg.Status.CONVERGED
 
 
+@pytest.mark.exhaustive
 def test_sampled_derivatives_estimate_the_exact_ones():
     def sampled(x):
         prior, table = on_range([*TYPES["Q"], 0]), np.vstack([TABLE, TABLE[:1]])
@@ -208,6 +217,7 @@ def test_sampled_derivatives_estimate_the_exact_ones():
     close(jax.jit(jax.grad(sampled))(point), finite_difference(exact, point), atol=0.03)
 
 
+@pytest.mark.exhaustive
 def test_a_massless_model_beside_a_large_constant():
     table = np.vstack([np.round(8 * TABLE) + 1e5, [np.nan] * 3])
     rows, chances = ordered_datasets(np.tile(TYPES["P_Z"], (6, 1)))

@@ -41,6 +41,9 @@ def found(table, lam, logits=0):
     return jnp.stack([result.gap, result.mutual_information, result.lautum_information])
 
 
+@pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float64", marks=pytest.mark.exhaustive)], indirect=True
+)
 def test_every_temperature_is_exact(dtype):
     for lam in (2e-3, 0.02, 0.1, 1, 10):
         close(found(TABLE, lam), expected(TABLE, lam), 2e-5 if dtype == "float32" else 1e-9)

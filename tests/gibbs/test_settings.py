@@ -31,6 +31,7 @@ def gaps(coin, table, lam, datasets):
     return found, wg.bounds.risk_difference(*joints[:2], lam)
 
 
+@pytest.mark.exhaustive
 def test_eager_calls_make_no_transfer():
     coin, datasets = wg.Measure.empirical([0, 1], MASSES), wg.Measure.empirical(ROWS, CHANCES)
     table, lam = jax.device_put((TABLE, 0.5))
@@ -39,7 +40,10 @@ def test_eager_calls_make_no_transfer():
     close([*found, difference], [numpy_gap(0.5)] * 4 + [0], atol=1e-6)
 
 
-@pytest.mark.parametrize(("weights", "losses"), [("float64", "float32"), ("float32", "float64")])
+@pytest.mark.parametrize(
+    ("weights", "losses"),
+    [pytest.param("float64", "float32", marks=pytest.mark.exhaustive), ("float32", "float64")],
+)
 def test_strict_promotion_between_two_precisions(x64, weights, losses):
     coin = wg.Measure(np.arange(2), np.log(MASSES).astype(weights))
     datasets = wg.Measure(ROWS, np.log(CHANCES).astype(weights))

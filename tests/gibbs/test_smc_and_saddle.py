@@ -32,7 +32,14 @@ def sample_with_slope(lam):
     return jax.grad(run, has_aux=True)(lam)
 
 
-@pytest.mark.parametrize("lam", [10.0, 0.1, 1e-4])
+@pytest.mark.parametrize(
+    "lam",
+    [
+        0.1,
+        pytest.param(10.0, marks=pytest.mark.exhaustive),
+        pytest.param(1e-4, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_smc_on_a_conjugate_gaussian(lam):
     slope, found = sample_with_slope(lam)
     variance = 1 / (1 / 4 + CURVATURE / lam)
@@ -53,6 +60,7 @@ def test_smc_on_a_conjugate_gaussian(lam):
     close(slope, CURVATURE @ (variance + (mean - CENTRE) ** 2) / 2 / lam**2, 0.03)
 
 
+@pytest.mark.exhaustive
 def test_smc_with_a_hard_constraint_and_with_nan():
     def run(outside):
         draws = jax.random.normal(jax.random.key(1), (4000,))
@@ -81,6 +89,7 @@ def share_negative(w):
     return (w < 0).mean(dtype=w.dtype)
 
 
+@pytest.mark.exhaustive
 def test_smc_on_a_risk_made_of_steps():
     draws = np.random.default_rng(0).normal(size=(300, 100))
     found = wg.gibbs_smc(jax.random.key(0), normal_prior, draws, share_negative, 1 / 400).check()
@@ -114,6 +123,7 @@ STAIR = (1 + np.exp(-3)) / 2
 LOG_STAIRCASE = 4 * np.log(STAIR) + np.log(STAIR - stats.norm.sf(3))
 
 
+@pytest.mark.exhaustive
 def test_the_error_of_the_log_partition_is_calibrated():
     runs = [staircase(seed, 0, 1, np.inf, 0).check() for seed in range(25)]
     errors = np.array([run.log_partition for run in runs]) - LOG_STAIRCASE
@@ -136,11 +146,19 @@ def test_a_run_that_cannot_mix_says_so():
     assert found.status == wg.Status.INACCURATE
 
 
+def test_a_risk_of_nan_is_a_failure():
+    found = staircase(0, np.nan, 1, np.inf, 0)
+    assert found.status == wg.Status.NONFINITE and np.isnan([found.log_partition, found.kl]).all()
+
+
 def saddle(prior, reference, table, lam, beta):
     measures = (wg.Measure(np.arange(len(x)), jnp.log(x)) for x in (prior, reference))
     return wg.saddle_point(*measures, table, lam, beta)
 
 
+@pytest.mark.parametrize(
+    "dtype", ["float64", pytest.param("float32", marks=pytest.mark.exhaustive)], indirect=True
+)
 def test_reference_saddle(dtype):
     given = THEORY["saddle"]
     found = saddle(np.array(TYPES["Q"]), np.array(TYPES["P_Z"]), TABLE, 0.25, 0.25).check()
@@ -162,6 +180,7 @@ def test_each_side_is_the_best_response_in_random_games(x64, seed):
     close(found.value, q @ table @ p + lam * kl(q, prior) - beta * kl(p, reference), atol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_saddle_derivatives_are_implicit(x64):
     def outputs(*arguments):
         found = saddle(*arguments)
@@ -172,7 +191,7 @@ def test_saddle_derivatives_are_implicit(x64):
     )
 
 
-def test_saddle_statuses():
+def test_saddle_statuses(x64):
     prior, reference = np.array(TYPES["Q"]), np.array(TYPES["P_Z"])
     assert saddle(prior, reference, TABLE * np.nan, 0.25, 0.25).status == wg.Status.NONFINITE
     assert saddle(prior * 0, reference, TABLE, 0.25, 0.25).status == wg.Status.INFEASIBLE
@@ -180,6 +199,7 @@ def test_saddle_statuses():
     assert saddle(prior * [1, 1, 1, 0], reference, padded, 0.25, 0.25).posterior.weights[3] == 0
 
 
+@pytest.mark.exhaustive
 def test_the_saddle_has_second_derivatives_inside_a_scan(x64):
     def value(lam):
         return saddle(np.array(TYPES["Q"]), np.array(TYPES["P_Z"]), TABLE, lam, 0.25).value

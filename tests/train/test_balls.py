@@ -32,11 +32,17 @@ def excess(params, x, y, worst_case):
     ("ball", "oracle", "gammas"),
     [
         (wg.balls.CVaR(), oracles.cvar, -np.log([1, 0.5, 0.1, 0.02])),
-        (wg.balls.ChiSquare(), oracles.power(2, lambda ratio: (ratio - 1) ** 2), [0.1, 1, 10]),
-        (
+        pytest.param(
+            wg.balls.ChiSquare(),
+            oracles.power(2, lambda ratio: (ratio - 1) ** 2),
+            [0.1, 1, 10],
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
             wg.balls.WithinGroups(RELIGIOUS, 2),
             lambda *given: oracles.within_groups(*given, RELIGIOUS),
             [0.5],
+            marks=pytest.mark.exhaustive,
         ),
     ],
     ids=["CVaR", "ChiSquare", "WithinGroups"],
@@ -77,6 +83,7 @@ def test_the_weights_are_unbiased_and_a_row_with_none_comes_back(offset, scale):
 
 
 @pytest.mark.parametrize("options", [{}, {"groups": [0, 0, 0, 1], "batch_size": 16}])
+@pytest.mark.exhaustive
 def test_the_worst_half(options):
     """It is the row at 4 and a row at 0, whose squared error is least at 2."""
     settings = {"gamma": np.log(2), "steps": 1500, "ball": wg.balls.CVaR(), **options}
@@ -92,7 +99,14 @@ def test_a_running_risk_in_another_ball():
         train.running_risk(0.1, ball=wg.balls.WithinGroups([0, 1], 2))
 
 
-@pytest.mark.parametrize("mode", ["full batch", "pool", "groups"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "pool",
+        pytest.param("full batch", marks=pytest.mark.exhaustive),
+        pytest.param("groups", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_weights_count_as_repeats_and_a_row_with_none_may_be_nan(mode):
     """Most rows have no weight, and a few have much, which a pool must not miss."""
     rng, size = np.random.default_rng(0), 30_011

@@ -50,6 +50,7 @@ def test_minibatches_reach_the_full_data_optimum(rate):
     close(found.history[-1], objective(found.params, X, Y, 1.0)[0], 1e-3)
 
 
+@pytest.mark.exhaustive
 def test_a_pool_stands_in_for_large_data_and_keeps_its_outliers():
     rng = np.random.default_rng(0)
     x = design(rng.normal(size=(100_003, 3)))
@@ -61,7 +62,10 @@ def test_a_pool_stands_in_for_large_data_and_keeps_its_outliers():
     assert excess(found.params, x, y, 0.5) < 0.01
 
 
-@pytest.mark.parametrize(("batch_size", "tolerance"), [(None, 1e-5), (128, 0.005)])
+@pytest.mark.parametrize(
+    ("batch_size", "tolerance"),
+    [pytest.param(None, 1e-5, marks=pytest.mark.exhaustive), (128, 0.005)],
+)
 def test_the_group_ball(batch_size, tolerance):
     groups = (Y > 3) + 2 * (SURVEY.affairs.to_numpy() > 0)
     optimizer, steps = (optax.lbfgs(), 40) if batch_size is None else (adam(0.03, 6000), 6000)
@@ -78,6 +82,7 @@ def test_the_group_ball(batch_size, tolerance):
     assert excess(found.params, X, Y, 0.5, groups) < tolerance
 
 
+@pytest.mark.exhaustive
 def test_full_batch_matches_the_exponential_cone_program():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 5))
@@ -97,7 +102,7 @@ def test_full_batch_matches_the_exponential_cone_program():
     )
 
 
-@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("batch_size", [None, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_a_loss_that_turns_nan_ends_the_run_with_the_last_good_parameters(batch_size, capsys):
     def loss(w, z):
         return jnp.where(w > 2.5, jnp.nan, z - w)
@@ -205,6 +210,7 @@ def test_the_resampler_draws_the_worst_case_and_corrects_for_drift():
     close(value, risk + beta * np.log(np.exp(drift / beta).mean()), 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_the_running_state_in_a_loop_of_ones_own():
     running, optimizer = train.running_risk(0.3), adam(0.02, 4000)
     data = jnp.asarray(X), jnp.asarray(Y)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import wcgibbs as wg
@@ -52,6 +53,7 @@ def test_auto_axes_change_nothing_and_no_device_gets_all_the_data():
     assert {str(SIZE // 4), str(24 // 4)} <= rows and str(SIZE) not in rows
 
 
+@pytest.mark.exhaustive
 def test_explicit_axes_change_nothing():
     same(pooled(*placed(AxisType.Explicit)[:3]), pooled(X, Y, WEIGHTS))
 
@@ -73,6 +75,7 @@ def test_lanes_of_groups_with_validation_on_explicit_axes():
         assert risks[-1] < risks[0] / 4
 
 
+@pytest.mark.exhaustive
 def test_the_full_batch_on_explicit_axes():
     x, y, weights, _ = placed(AxisType.Explicit)
     found = train.fit(by_row, np.zeros(WIDTH), (x, y), SGD, gamma=0, steps=1, weights=weights)

@@ -21,6 +21,9 @@ RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 X = (RNG.normal(size=(400, 3)) * [1, 2, 3] + [5, -5, 10]).astype("float32")
 Y = (X - X.mean(0)) @ np.array([1, 0.5, -0.3], "float32")
 TRAINING, HELD_OUT = (X[:300], Y[:300]), (X[300:], Y[300:])
+MASKED = optax.selective_transform(
+    optax.adamw(0.01), freeze_mask={"params": False, "batch_stats": True}
+)
 
 
 class Flax(nnx.Module):
@@ -78,6 +81,7 @@ def test_flax_nnx():
     close(model.norm.mean[...], X.mean(0), atol=0.6)
 
 
+@pytest.mark.exhaustive
 def test_frozen_statistics_stay_as_they_are():
     model = Flax(nnx.Rngs(0))
     model.eval()
@@ -92,6 +96,7 @@ def test_frozen_statistics_stay_as_they_are():
     assert (model.norm.var[...] == 1).all() and (model.norm.scale[...] != 1).all()
 
 
+@pytest.mark.exhaustive
 def test_equinox():
     model, state = eqx.nn.make_with_state(Equinox)(KEY)
 
@@ -160,8 +165,13 @@ def wrong_calls():
     yield with_state(None), Equinox(KEY, norm=False), r"one mask(?s:.*)loss_takes_key=True"
 
 
-def test_a_module_that_would_train_wrongly_is_shown_the_right_call():
-    for loss, params, message in wrong_calls():
+@pytest.mark.parametrize(
+    "cases", [[0, 1, 3, 8, 9], pytest.param([2, 4, 5, 6, 7], marks=pytest.mark.exhaustive)]
+)
+def test_a_module_that_would_train_wrongly_is_shown_the_right_call(cases):
+    """The cases that are left to the exhaustive run each compile a training loop."""
+    calls = list(wrong_calls())
+    for loss, params, message in (calls[case] for case in cases):
         with pytest.raises(ValueError, match=message):
             train.fit(loss, params, TRAINING, optax.sgd(0.1), gamma=0.1, steps=1)
 
@@ -173,30 +183,35 @@ def stopped(variables, point):
 
 def test_statistics_that_are_frozen_are_accepted_and_kept():
     variables = linen.BatchNorm(use_running_average=True).init(KEY, X)
-    masked = optax.selective_transform(
-        optax.adamw(0.01), freeze_mask={"params": False, "batch_stats": True}
-    )
 
     def fit(loss, optimizer):
         return train.fit(loss, variables, TRAINING, optimizer, gamma=0.1, steps=2).params
 
-    for found in fit(normalised, masked), fit(stopped, optax.adam(0.01)):
+    for found in fit(normalised, MASKED), fit(stopped, optax.adam(0.01)):
         assert jax.tree.all(
             jax.tree.map(np.array_equal, *(x["batch_stats"] for x in (found, variables)))
         )
         assert (found["params"]["scale"] != 1).all()
     assert jax.eval_shape(lambda: fit(stopped, optax.lbfgs())).keys() == variables.keys()
 
-    in_training_mode = functools.partial(normalised, frozen=False)
-    wrong = [
+
+@pytest.mark.parametrize(
+    ("loss", "optimizer"),
+    [
+        (functools.partial(normalised, frozen=False), MASKED),
         (stopped, optax.adamw(0.01)),
-        (stopped, optax.chain(optax.add_decayed_weights(0.1), optax.lbfgs())),
-        (normalised, optax.lbfgs()),
-        (in_training_mode, masked),
-    ]
-    for loss, optimizer in wrong:
-        with pytest.raises(ValueError, match="batch statistics"):
-            fit(loss, optimizer)
+        pytest.param(
+            stopped,
+            optax.chain(optax.add_decayed_weights(0.1), optax.lbfgs()),
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(normalised, optax.lbfgs(), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_statistics_that_are_not_quite_frozen_are_refused(loss, optimizer):
+    variables = linen.BatchNorm(use_running_average=True).init(KEY, X)
+    with pytest.raises(ValueError, match="batch statistics"):
+        train.fit(loss, variables, TRAINING, optimizer, gamma=0.1, steps=2)
 
 
 def test_a_traced_run_stops_before_it_keeps_changed_statistics():

@@ -8,7 +8,7 @@ import pytest
 from optax import contrib
 
 import wcgibbs as wg
-from tests.oracle import close
+from tests.oracle import close, numpy_worst_case
 from wcgibbs import train
 from wcgibbs.train import _optimizers
 
@@ -63,6 +63,7 @@ def test_against_the_closed_form(optimizer, start, steps, expected):
     close(abs(np.array(found) - expected), np.zeros(np.shape(expected)), atol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_complex_parameters_descend_and_lookahead_returns_the_slow_ones():
     optimizer = optax.lookahead(optax.sgd(0.5), 1, 0.5)
     with jax.numpy_dtype_promotion("strict"):
@@ -91,11 +92,15 @@ def test_lbfgs_evaluates_the_objective_once_more_than_its_searches_do():
         jax.debug.callback(calls.append, w)
         return jnp.cosh(w - z)
 
-    found = train.fit(loss, 1.0, ROWS, optax.lbfgs(), gamma=0.1, steps=3).check()
+    lbfgs = optax.lbfgs()
+    found = train.fit(loss, 1.0, ROWS, lbfgs, gamma=0.1, steps=3).check()
     jax.effects_barrier()
     points = [float(w) for w in calls]
     assert len(points) == len(set(points)) and points[-1] == found.params
     assert (np.diff(found.history) < 0).all()
+    # What the last search stored belongs to the old objective, so a resumed run must not use it.
+    resumed = train.fit(loss, None, ROWS, lbfgs, gamma=0.5, steps=3, resume=found)
+    close(resumed.history[3], numpy_worst_case(np.cosh(found.params - ROWS), 0.5)[0], 1e-5)
 
 
 def test_apply_if_finite_skips_steps_until_it_is_stuck():

@@ -69,6 +69,7 @@ def test_the_running_risk(seed, num_groups):
         close(slopes, (weights / counts)[groups], 2e-3 if offset and num_groups else 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_float32_losses_meet_a_float64_state_under_strict_promotion(x64):
     def values(losses):
         running, sampler = train.running_risk(0.2, num_groups=3), train.resampler(0.2)

@@ -99,7 +99,10 @@ def noisy(w, z, key):
 
 @pytest.mark.parametrize(
     ("loss", "optimizer"),
-    [(squared, optax.lbfgs()), (noisy, optax.lookahead(optax.adam(0.1), 7, 0.5))],
+    [
+        pytest.param(squared, optax.lbfgs(), marks=pytest.mark.exhaustive),
+        (noisy, optax.lookahead(optax.adam(0.1), 7, 0.5)),
+    ],
     ids=["lbfgs", "lookahead with keys"],
 )
 def test_thirty_steps_and_thirty_more_are_sixty(loss, optimizer):

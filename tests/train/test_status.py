@@ -30,7 +30,7 @@ RUNS = {  # The optimizer, its rate, the start, the features, the targets, and w
 UNITS = [(0, 1), (-1e4, 1), (1e4, 1), (0, 1e-15), (0, 1e15)]  # An offset and a scale of the loss.
 
 
-@pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.parametrize("batch_size", [None, pytest.param(4, marks=pytest.mark.exhaustive)])
 def test_diverged_whatever_the_offset_and_scale_of_the_loss(batch_size):
     def run(kind, rate, start, x, y, offset, scale, key):
         adam = optax.scale_by_adam()
@@ -58,7 +58,7 @@ def test_diverged_whatever_the_offset_and_scale_of_the_loss(batch_size):
         found.check()
 
 
-@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("grouped", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_one_nan_row_that_no_batch_holds_is_noticed(grouped):
     rows, optimizer = np.ones(200_000, "float32"), optax.sgd(0.1)
     groups = jnp.asarray(10**9 + np.arange(len(rows)) % 2) if grouped else None
