@@ -12,7 +12,10 @@ from scipy import stats
 
 import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case
-from wcgibbs._audit import shift
+from wcgibbs._audit.features import as_feature
+from wcgibbs._audit.sample import Sample
+from wcgibbs._audit.slices import find_slices
+from wcgibbs._audit.units import units_of
 
 SIZE = 20_000
 RNG = np.random.default_rng(0)
@@ -61,6 +64,13 @@ def test_a_column_that_names_users_finds_nothing_in_new_ones():
     assert not report.slices
 
 
+def test_a_users_label_crossed_with_a_rows_label_is_no_finding():
+    users = np.arange(200).repeat(15)
+    by = {"g": users % 50, "device": np.arange(3000) % 2}
+    report = wg.audit(RNG.random(200)[users], gammas=[0.3], by=by, cluster=users)
+    close(report.shuffled_group_risk, report.group_curve.risk, 0.05)
+
+
 def test_few_rows_never_make_the_curve_fall():
     rng = np.random.default_rng(0)
     table = {name: rng.normal(size=303) for name in "abc"}
@@ -83,15 +93,17 @@ def test_features_that_are_constant_for_each_user_are_not_memorised():
     assert 0.65 * true_excess < report.feature_curve.risk[0] - report.mean < 1.3 * true_excess
 
 
-def test_the_mean_of_a_weak_slice_is_not_inflated_by_its_confirmation(monkeypatch):
-    monkeypatch.setattr(shift, "_fit", lambda *_: shift._no_pattern)  # Only slices are needed.
-    rng, lifts = np.random.default_rng(0), []
-    for _ in range(150):
-        site = rng.integers(0, 2, 1200).astype(str)
-        means = 0.3 * (site == "1")
-        report = wg.audit(rng.normal(means), gammas=[0], shift_in={"site": site})
-        lifts += [own.mean - means[own.mask].mean() for own in report.slices]
-    assert len(lifts) > 20 and abs(np.mean(lifts)) < 2.5 * stats.sem(lifts)
+def test_the_mean_of_a_weak_slice_is_not_inflated_by_its_confirmation():
+    """The slice is so weak that it is confirmed only when the noise favours it."""
+    rng, ones, live, errors = np.random.default_rng(0), np.ones(1200), np.ones(1200, bool), []
+    means = 0.3 * (np.arange(1200) % 2)
+    features = [as_feature("site", means > 0, live, [])]
+    for _ in range(600):
+        losses = rng.normal(means)
+        sample, units = Sample(losses, ones, wg.balls.KL()), units_of(losses, ones, None, rng)
+        found = find_slices(features, sample, units, live, rng)
+        errors += [one.mean - means[one.mask].mean() for one in found]
+    assert len(errors) > 80 and abs(np.mean(errors)) < 2.5 * stats.sem(errors)
 
 
 def test_a_column_with_one_known_value():

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Annotated
 from warnings import warn
 
 import numpy as np
 
-from wcgibbs._audit import arguments, bootstrap, caveats, groups, shift
+from wcgibbs._audit import arguments, bootstrap, caveats
 from wcgibbs._audit.certificate import as_loss_range, certify
-from wcgibbs._audit.features import Feature, as_feature
-from wcgibbs._audit.findings import AuditCurve, IntervalCurve, Row, Slice
+from wcgibbs._audit.features import as_feature
+from wcgibbs._audit.findings import AuditCurve, Row
+from wcgibbs._audit.groups import with_groups
 from wcgibbs._audit.result import Audit
 from wcgibbs._audit.sample import Sample
-from wcgibbs._audit.slices import find_slices
-from wcgibbs._audit.units import Units, units_of
+from wcgibbs._audit.shift import FOLDS, with_shift_in
+from wcgibbs._audit.units import units_of
 from wcgibbs._inputs.arrays import ArrayLike, Key, Labels, as_rows, host_generator
 from wcgibbs._inputs.extras import import_extra
 from wcgibbs._inputs.frames import index_warnings
-from wcgibbs._inputs.ordered import ordered_label_warnings
 from wcgibbs._report.progress import progress_bar
 from wcgibbs.balls import Ball
 
-_USUAL_GAMMA = 0.1
+_USUAL_GAMMA = 0.1  # Without a limit, rows and groups are described at the radius nearest to this.
 _HEAVIEST_ROWS = 10
 
 
@@ -90,30 +89,26 @@ def audit(
     live, weights = arguments.as_weights(weights, len(losses))
     kept, ball = arguments.live_losses(losses, "losses", live), arguments.live_ball(ball, live)
     clusters = arguments.as_clusters(cluster, live)
-    ends = None
-    if loss_range is not None:
-        ends = as_loss_range(loss_range, losses, live, weights, clusters, ball)
+    ends = as_loss_range(loss_range, losses, live, weights, clusters, ball)
+    for sentence in warnings:
+        warn(sentence, stacklevel=2)
+    # The progress bar counts columns, radii and folds.
     steps = 2 + len(gammas) + 2 * len(by)
-    steps += len(shift_in) + shift.FOLDS + len(np.union1d(0, gammas)) + 1 if shift_in else 0
+    steps += len(shift_in) + FOLDS + len(np.union1d(0, gammas)) + 1 if shift_in else 0
 
     with progress_bar(progress, "audit", steps) as bar:
         columns, features = {}, []
-        on_features: list[str] = []
         for name, column in by.items():
             columns[name] = arguments.live_labels(column, f"by[{name!r}]", live)
             bar.update()
         for name, column in shift_in.items():
-            features.append(as_feature(name, column, live, on_features))
+            features.append(as_feature(name, column, live, warnings))
             bar.update()
         generator = host_generator(key)
-        units = units_of(kept, weights, clusters, generator)
-        for sentence in warnings:
-            warn(sentence, stacklevel=2)
-        sample = Sample(kept, weights, ball)
+        sample, units = Sample(kept, weights, ball), units_of(kept, weights, clusters, generator)
         counts = bootstrap.draw_counts(units, generator)
-        for_groups, for_features = generator.spawn(
-            2
-        )  # `by` and `shift_in` do not affect each other.
+        # With separate generators, adding `by` changes no figure of `shift_in`, nor the reverse.
+        for_groups, for_features = generator.spawn(2)
         bar.update()
 
         found = bootstrap.estimate(sample, gammas, units, counts, bar.update)
@@ -122,51 +117,32 @@ def audit(
         at_focus = sample.worst_case(focus)
         if np.isnan(at_focus.risk):  # The ball is on the edge of being empty at that radius.
             at_focus = sample.worst_case(focus := _focus(found.curve, None))
-        shares = sample.row_weights(at_focus)
+        worst = np.zeros(len(losses))
+        worst[live] = sample.row_weights(at_focus)
         warnings += caveats.about_curve(sample, found, units, (focus, at_focus))
-        warnings += caveats.about_units(units, found.exact)
-        certificate = None if ends is None else certify(kept, ends, ball, gammas, limit)
+        report = Audit(
+            rows=len(kept),
+            mean=sample.mean,
+            limit=limit,
+            breaking_gamma=breaking,
+            curve=found.curve,
+            group_curve=None,
+            gamma=focus,
+            groups=[],
+            heaviest_rows=_heaviest_rows(losses, worst),
+            weights=worst,
+            warnings=warnings + caveats.about_units(units, found.exact),
+            ball=ball._name,
+            clusters=units.num_clusters,
+            certificate=None if ends is None else certify(kept, ends, ball, gammas, limit),
+        )
         bar.update()
-
-        grouping = groups.Grouping([], [], None, None)
         if columns:
-            grouping = groups.describe(
-                columns, sample, units.clusters, shares, gammas, focus, for_groups
-            )
-            warnings += caveats.about_groups(grouping.groups, ball)
-            warnings += ordered_label_warnings(columns, "name the column in shift_in, not in by")
+            report = with_groups(report, columns, sample, units, live, for_groups)
             bar.update(len(columns))
-        feature_curve = None
-        slices: list[Slice] = []
         if features:
-            feature_curve, slices, more = _shift_in(
-                features, sample, found.curve, units, live, for_features, bar.update
-            )
-            warnings += on_features + more
-
-    worst = np.zeros(len(losses))
-    worst[live] = shares
-    return Audit(
-        rows=len(kept),
-        mean=sample.mean,
-        limit=limit,
-        breaking_gamma=breaking,
-        curve=found.curve,
-        group_curve=grouping.curve,
-        gamma=focus,
-        groups=grouping.groups,
-        heaviest_rows=[Row(int(i), float(losses[i]), float(worst[i])) for i in _heaviest(worst)],
-        weights=worst,
-        warnings=warnings,
-        ball=ball._name,
-        clusters=units.num_clusters,
-        columns=grouping.columns,
-        shuffled_group_risk=grouping.shuffled,
-        shift_in=list(shift_in),
-        feature_curve=feature_curve,
-        slices=slices,
-        certificate=certificate,
-    )
+            report = with_shift_in(report, features, sample, units, live, for_features, bar.update)
+    return report
 
 
 def _focus(curve: AuditCurve, breaking: float | None) -> float:
@@ -177,31 +153,9 @@ def _focus(curve: AuditCurve, breaking: float | None) -> float:
     return float(min(gammas, key=lambda g: abs(np.log(g / _USUAL_GAMMA)) if g else np.inf))
 
 
-def _heaviest(worst: np.ndarray) -> np.ndarray:
+def _heaviest_rows(losses: np.ndarray, worst: np.ndarray) -> list[Row]:
     """The rows with most mass. Among equals, the earlier row comes first."""
     count = min(_HEAVIEST_ROWS, int(np.count_nonzero(worst)))
     rows = np.flatnonzero(worst >= np.partition(worst, -count)[-count])
-    return rows[np.argsort(-worst[rows], kind="stable")[:count]]
-
-
-def _shift_in(
-    features: list[Feature],
-    sample: Sample,
-    curve: AuditCurve,
-    units: Units,
-    live: np.ndarray,
-    generator: np.random.Generator,
-    tick: Callable[[], object],
-) -> tuple[IntervalCurve | None, list[Slice], list[str]]:
-    """The curve when only the features shift, their slices, and the warnings on both."""
-    if len(sample.shares) < shift.LEAST_ROWS or units.bundles < shift.LEAST_UNITS:
-        raise ValueError(
-            f"shift_in needs at least {shift.LEAST_ROWS} rows with weight, in {shift.LEAST_UNITS} "
-            "clusters if there are any, to find a shift on some and measure it on others: use by"
-        )
-    slices = find_slices(features, sample, units, live, generator)
-    tick()
-    if sample.ball._per_row:
-        return None, slices, [caveats.left_out("the shift_in columns", sample.ball)]
-    found, too_few = shift.feature_curve(features, sample, curve, units, generator, tick)
-    return found, slices, caveats.about_features(found.gamma, too_few, units)
+    rows = rows[np.argsort(-worst[rows], kind="stable")[:count]]
+    return [Row(int(i), float(losses[i]), float(worst[i])) for i in rows]

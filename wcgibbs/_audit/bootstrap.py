@@ -49,20 +49,15 @@ def estimate(
     found = []
     for gamma in gammas:
         worst = sample.worst_case(gamma)
-        found.append(
-            (
-                *worst[:3],
-                sample.effective_rows(worst),
-                *(resample(gamma) if resample else (0, 0, 0)),
-            )
-        )
+        parts = resample(gamma) if resample else (0, 0, 0)
+        found.append((worst.risk, worst.beta, worst.status, sample.effective_rows(worst), *parts))
         tick()
-    risk, beta, status, effective, *parts = map(np.array, zip(*found, strict=True))
+    risk, beta, status, effective, *noises = map(np.array, zip(*found, strict=True))
     if (status == Status.INFEASIBLE).all():
         least = sample.least_feasible_gamma()
         remedy = f"use gammas above {least:.4g}" if least < np.inf else "no shift meets its targets"
         raise ValueError(f"ball is empty at every one of gammas: {remedy}")
-    noise = Noise(*(sample.scale * x.T for x in parts))
+    noise = Noise(*(sample.scale * x.T for x in noises))
     if ends is None:
         ends = risk + percentile_margins(noise, units)
         ends[0] = np.maximum(ends[0], sample.as_loss(sample.extremes[0]))
@@ -130,7 +125,7 @@ def _ends_from_error_count(sample: Sample, gammas: np.ndarray, units: Units) -> 
     if ball._per_row:  # Its risk also depends on which rows the errors are in.
         if np.ptp(losses) or not ball._is_tilt:
             return None
-        ball = KL()  # No row differs, so we allow for the worst: this ball holds the other.
+        ball = KL()  # No error was seen, so we allow for any rows: the KL ball holds this one.
     rates = np.array(rate_interval((losses == outcomes[1])[sample.atom_of], sample.shares, units))
     weightings = np.stack([1 - rates, rates], 1)
     solver = Solver(ball, np.array([0.0, 1.0]), weightings[0])

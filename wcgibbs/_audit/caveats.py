@@ -16,11 +16,6 @@ _SMALL_GROUP = 10
 # When fewer units than this account for the variance, benchmarks/coverage.py finds poor coverage.
 _HANDFUL = 8
 _UNDERCOVERS = "may cover the truth less than 90% of the time"
-_FEATURES_ONLY = (
-    "A shift in the shift_in columns keeps the loss at each of their values as it is, so it cannot "
-    "see a change in the labels' law. The risk and its intervals are for the worst such shift that "
-    "was found. With few rows or a weak pattern, a worse one may be missed."
-)
 
 
 def about_curve(
@@ -81,16 +76,20 @@ def about_noise(noise: Noise, gammas: np.ndarray, units: Units, among: np.ndarra
     ]
 
 
-def about_features(gammas: np.ndarray, too_few: np.ndarray, units: Units) -> list[str]:
-    """`too_few` flags the radii at which the shift in the named columns could not be measured."""
-    if not too_few.any():
-        return [_FEATURES_ONLY]
-    return [
-        _FEATURES_ONLY,
-        f"At gamma = {_listed(gammas[too_few])} there are too few {units.name} to measure a "
-        "shift in those columns. The risk shown is that of a smaller shift, and its interval "
-        "reaches up to that for a shift of any rows.",
+def about_features(unmeasured: np.ndarray, units: Units) -> list[str]:
+    """`unmeasured` holds the radii at which too few units carry a shift in the named columns."""
+    sentences = [
+        "A shift in the shift_in columns keeps the loss at each of their values as it is, so it "
+        "cannot see a change in the labels' law. The risk and its intervals are for the worst such "
+        "shift that was found. With few rows or a weak pattern, a worse one may be missed."
     ]
+    if unmeasured.size:
+        sentences.append(
+            f"At gamma = {_listed(unmeasured)} there are too few {units.name} to measure a shift "
+            "in those columns. The risk shown is that of a smaller shift, and its interval reaches "
+            "up to that for a shift of any rows."
+        )
+    return sentences
 
 
 def about_disagreements(count: int, units: Units, exact: bool) -> list[str]:
@@ -121,7 +120,7 @@ def about_groups(groups: list[Group], ball: Ball) -> list[str]:
             f"{small:,} of {len(groups):,} groups have fewer than {_SMALL_GROUP} rows. Their lifts "
             f"are noisy{'' if ball._per_row else overstated}."
         )
-    if groups and ball._per_row:
+    if ball._per_row:
         sentences.append(left_out("groups", ball))
     return sentences
 
@@ -150,8 +149,7 @@ def _about_saturation(sample: Sample, gamma: float) -> str:
 
 
 def _about_rare_errors(sample: Sample, units: Units) -> list[str]:
-    rarer = sample.atom_of == sample.masses.argmin()
-    count = units.count(rarer)
+    count = units.count(sample.atom_of == sample.masses.argmin())
     if units.clusters is not None and count < 2 * _HANDFUL:
         return [
             f"The rarer of the two losses occurs in only {count} of the clusters, too few to show "

@@ -50,14 +50,16 @@ class CertifiedCurve:
 
 
 def as_loss_range(
-    loss_range: ArrayLike,
+    loss_range: ArrayLike | None,
     losses: np.ndarray,
     live: np.ndarray,
     weights: np.ndarray,
     clusters: np.ndarray | None,
     ball: Ball,
-) -> tuple[float, float]:
+) -> tuple[float, float] | None:
     """Checks the range, and that the audit can be certified. Only `losses` holds every row."""
+    if loss_range is None:
+        return None
     ends = as_finite_rows(loss_range, "loss_range")
     require_shape(ends, (2,), "loss_range", "the least and the largest loss that can occur")
     low, high = ends.tolist()

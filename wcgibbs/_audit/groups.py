@@ -1,24 +1,22 @@
 """The groups of an audit: each `by` column alone, and every combination of them that occurs."""
 
+import dataclasses
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from wcgibbs._audit import caveats
 from wcgibbs._audit.findings import LEAST_GROUP, ColumnSummary, Group
+from wcgibbs._audit.result import Audit
 from wcgibbs._audit.sample import Sample
+from wcgibbs._audit.units import Units
 from wcgibbs._inputs.labels import Coded, cross
+from wcgibbs._inputs.ordered import ordered_label_warnings
 from wcgibbs._worst_case.solutions import RiskCurve
 
 _LEAST_SHUFFLES, _MOST_SHUFFLES = 2, 20
 _SHUFFLED_ROWS = 10**6  # Between those limits, this many rows are shuffled in all.
-
-
-class Grouping(NamedTuple):
-    groups: list[Group]
-    columns: list[ColumnSummary]
-    curve: RiskCurve | None
-    shuffled: np.ndarray | None
 
 
 class _Means(NamedTuple):
@@ -33,17 +31,16 @@ class _Means(NamedTuple):
         return _Means(np.bincount(codes, self.shares / totals[codes] * self.values), totals)
 
 
-def describe(
+def with_groups(
+    report: Audit,
     columns: dict[str, Coded],
     sample: Sample,
-    clusters: np.ndarray | None,
-    worst: np.ndarray,
-    gammas: np.ndarray,
-    focus: float,
+    units: Units,
+    live: np.ndarray,
     generator: np.random.Generator,
-) -> Grouping:
-    """Describes the groups. `worst` holds each row's share of the worst case at radius `focus`."""
-    rows = _Means(sample.row_values, sample.shares)
+) -> Audit:
+    """Adds to a report all that it says about the `by` columns."""
+    rows, worst = _Means(sample.row_values, sample.shares), report.weights[live]
 
     def groups_of(labels: Iterable[dict[str, Hashable]], codes: np.ndarray) -> list[Group]:
         (values, shares), worst_shares = rows.pooled(codes), np.bincount(codes, worst)
@@ -53,43 +50,35 @@ def describe(
 
     def curve(means: _Means, radii: Iterable[float]) -> RiskCurve:
         found = Sample(*means, sample.ball).curve(radii)
-        return RiskCurve(
-            found.gamma, sample.as_loss(found.risk), sample.scale * found.beta, found.status
-        )
+        risk, beta = sample.as_loss(found.risk), sample.scale * found.beta
+        return dataclasses.replace(found, risk=risk, beta=beta)
 
     def shuffled(codes: np.ndarray) -> list[_Means]:
-        return [rows.pooled(x) for x in _shuffles(codes, clusters, generator)]
+        return [rows.pooled(x) for x in _shuffles(codes, units.clusters, generator)]
 
-    codes, labels = cross(list(columns.values()))
-    can_pool = not sample.ball._per_row
-    crossed, by_chance = rows.pooled(codes), shuffled(codes) if can_pool else []
-
-    summaries = []
+    can_pool, summaries = not sample.ball._per_row, []
     for name, column in columns.items():
         alone = groups_of(({name: label} for label in column.labels), column.codes)
         large = (group for group in alone if group.rows >= LEAST_GROUP)
         top, risk, noise = max(large, key=lambda group: group.mean, default=None), None, None
         if can_pool:
-            # Each combination has one label in this column, so its shuffles can be reused. Not so
-            # with clusters, where a column may be constant within them though the others are not.
-            label_of = np.zeros(len(labels), np.intp)
-            label_of[codes] = column.codes
-            reused = (x.pooled(label_of) for x in by_chance)
-            draws = (
-                crossed.pooled(label_of),
-                *(reused if clusters is None else shuffled(column.codes)),
-            )
-            merged = _merge_small(np.array([group.rows for group in alone]))
-            risk, *risks = (float(curve(x.pooled(merged), [focus]).risk[0]) for x in draws)
+            merged = _merge_small(np.array([group.rows for group in alone]))[column.codes]
+            real_first = rows.pooled(merged), *shuffled(merged)
+            risk, *risks = (float(curve(x, [report.gamma]).risk[0]) for x in real_first)
             noise = float(np.mean(risks))
         summaries.append(ColumnSummary(name, len(alone), top, risk, noise))
 
+    codes, labels = cross(list(columns.values()))
     groups = groups_of((dict(zip(columns, x, strict=True)) for x in labels), codes)
     groups.sort(key=lambda group: -group.lift)
+    warnings = report.warnings + caveats.about_groups(groups, sample.ball)
+    warnings += ordered_label_warnings(columns, "name the column in shift_in, not in by")
+    report = dataclasses.replace(report, groups=groups, columns=summaries, warnings=warnings)
     if not can_pool:
-        return Grouping(groups, summaries, None, None)
-    shuffled_risk = np.mean([curve(x, gammas).risk for x in by_chance], 0)
-    return Grouping(groups, summaries, curve(crossed, gammas), shuffled_risk)
+        return report
+    real, *chance = (curve(x, report.curve.gamma) for x in (rows.pooled(codes), *shuffled(codes)))
+    shuffled_risk = np.mean([x.risk for x in chance], 0)
+    return dataclasses.replace(report, group_curve=real, shuffled_group_risk=shuffled_risk)
 
 
 def _merge_small(sizes: np.ndarray) -> np.ndarray:
@@ -103,13 +92,18 @@ def _merge_small(sizes: np.ndarray) -> np.ndarray:
 def _shuffles(
     codes: np.ndarray, clusters: np.ndarray | None, generator: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """Shuffles labels between clusters if they are constant within each, or else between rows."""
-    labels = codes
-    owner_of: np.ndarray | slice = slice(None)
-    if clusters is not None:
-        by_cluster = np.zeros(int(clusters.max()) + 1, codes.dtype)
-        by_cluster[clusters] = codes
-        if (by_cluster[clusters] == codes).all():
-            labels, owner_of = by_cluster, clusters
-    for _ in range(np.clip(_SHUFFLED_ROWS // len(codes), _LEAST_SHUFFLES, _MOST_SHUFFLES)):
-        yield generator.permutation(labels)[owner_of]
+    """Yields shuffles of the labels. The labels of one cluster's rows are kept together."""
+    count = np.clip(_SHUFFLED_ROWS // len(codes), _LEAST_SHUFFLES, _MOST_SHUFFLES)
+    if clusters is None:
+        yield from (generator.permutation(codes) for _ in range(count))
+        return
+    by_cluster = np.zeros(int(clusters.max()) + 1, codes.dtype)
+    by_cluster[clusters] = codes
+    if (by_cluster[clusters] == codes).all():
+        yield from (generator.permutation(by_cluster)[clusters] for _ in range(count))
+        return
+    # Rows are lined up by cluster, and get the labels of a line-up in a random order of clusters.
+    place = np.argsort(np.argsort(clusters))
+    for _ in range(count):
+        keys = generator.permutation(len(by_cluster))[clusters] + generator.random(len(codes))
+        yield codes[np.argsort(keys)][place]

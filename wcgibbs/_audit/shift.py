@@ -6,46 +6,65 @@ and the estimate is the mean of the real losses under those weights. Noise in th
 therefore find a poorer shift, but cannot inflate the risk of the shift that it found.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
 import numpy as np
 
+from wcgibbs._audit import caveats
 from wcgibbs._audit.features import MISSING, Feature
 from wcgibbs._audit.findings import AuditCurve, IntervalCurve
 from wcgibbs._audit.intervals import mean_interval
+from wcgibbs._audit.result import Audit
 from wcgibbs._audit.sample import Sample
+from wcgibbs._audit.slices import find_slices
 from wcgibbs._audit.units import FEW_UNITS, Units
 from wcgibbs._inputs.extras import import_extra
 
 FOLDS = 5
-LEAST_ROWS, LEAST_UNITS = 100, 2 * FOLDS
+_LEAST_ROWS, _LEAST_UNITS = 100, 2 * FOLDS
 _MOST_FITTED_ROWS = 300_000
 _VALIDATION_SHARE = 0.15
 _PREDICTION_CHUNK = 2**16
-_FALLBACK_RADII = (
-    3.0,
-    1.0,
-    0.3,
-    0.1,
-    0.03,
-    0.01,
-    0.0,
-)  # Tried in turn if too few rows carry a shift.
+# If too few rows carry the shift at some radius, the smaller of these radii are tried in turn.
+_FALLBACK_RADII = 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.0
 
 
-def feature_curve(
+def with_shift_in(
+    report: Audit,
+    features: list[Feature],
+    sample: Sample,
+    units: Units,
+    live: np.ndarray,
+    generator: np.random.Generator,
+    tick: Callable[[], object],
+) -> Audit:
+    """Adds to a report the slices of the `shift_in` columns, and the curve when only they shift."""
+    if report.rows < _LEAST_ROWS or units.bundles < _LEAST_UNITS:
+        raise ValueError(
+            f"shift_in needs at least {_LEAST_ROWS} rows with weight, in {_LEAST_UNITS} clusters "
+            "if there are any, to find a shift on some and measure it on others: use by"
+        )
+    slices = find_slices(features, sample, units, live, generator)
+    report = dataclasses.replace(report, shift_in=[x.name for x in features], slices=slices)
+    tick()
+    if sample.ball._per_row:
+        curve, notes = None, [caveats.left_out("the shift_in columns", sample.ball)]
+    else:
+        curve, notes = _feature_curve(features, sample, report.curve, units, generator, tick)
+    return dataclasses.replace(report, feature_curve=curve, warnings=report.warnings + notes)
+
+
+def _feature_curve(
     features: list[Feature],
     sample: Sample,
     any_row: AuditCurve,
     units: Units,
     generator: np.random.Generator,
     tick: Callable[[], object],
-) -> tuple[IntervalCurve, np.ndarray]:
-    """The curve at the radii of `any_row`, and a flag for each radius that had too few rows.
-
-    `any_row` is the curve for a shift of any rows, which no shift in the columns can exceed.
-    """
+) -> tuple[IntervalCurve, list[str]]:
+    """The curve and its warnings. It cannot exceed `any_row`, the curve when any row may shift."""
     gammas, losses = np.asarray(any_row.gamma), sample.row_values
     fold_of, folds = units.folds(FOLDS, generator), []
     for fold in range(FOLDS):
@@ -77,9 +96,10 @@ def feature_curve(
     risk, low, high = sample.as_loss(np.clip(rising.T, *sample.extremes))
     too_few = np.array([measure(gamma) is None for gamma in gammas])
     high = np.where(too_few, np.maximum(high, any_row.high), high)
-    if not np.ptp(losses):  # Nothing shows which columns the errors that were not seen depend on.
+    if not np.ptp(losses):  # Errors that were never seen might depend on these very columns.
         low, high = np.asarray(any_row.low), np.asarray(any_row.high)
-    return IntervalCurve(gammas, np.maximum(risk, sample.mean), low, high), too_few
+    curve = IntervalCurve(gammas, np.maximum(risk, sample.mean), low, high)
+    return curve, caveats.about_features(gammas[too_few], units)
 
 
 def _fit(

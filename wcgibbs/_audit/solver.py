@@ -52,7 +52,7 @@ class Solver:
         losses = np.pad(losses, self._padding, constant_values=losses.min())
         ball = map_rows(lambda x: np.pad(x, [self._padding] + [(0, 0)] * (x.ndim - 1)), ball)
         with on_cpu_in_float64():
-            self._problem = jax.device_put((ball, losses))
+            self._problem = jax.device_put(jax.device_get((ball, losses)))
 
     def worst_case(self, gamma: float) -> Solved:
         found = self._run(_solve_lanes, self._log_masses, np.float64(gamma), 1)
@@ -79,11 +79,9 @@ class Solver:
             return np.log(np.pad(masses, [(0, self._lanes - len(masses)), self._padding]))
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        program = _compiled(
-            function, self._size <= (_LARGE if function is _least_gamma else _MEDIUM)
-        )
+        fast = self._size <= (_LARGE if function is _least_gamma else _MEDIUM)
         with on_cpu_in_float64():
-            return jax.device_get(program(*self._problem, *arguments))
+            return jax.device_get(_compiled(function, fast)(*self._problem, *arguments))
 
 
 def map_rows(function: Callable[[np.ndarray], np.ndarray], ball: Ball) -> Ball:
@@ -120,9 +118,8 @@ def _solve_lanes(
         return Solved(*(column.at[lane].set(x) for column, x in zip(found, solved, strict=True)))
 
     zeros = jnp.zeros(len(log_masses))
-    return lax.fori_loop(
-        0, count, solve_one, Solved(zeros, zeros, zeros.astype("int32"), log_masses)
-    )
+    blank = Solved(zeros, zeros, zeros.astype("int32"), log_masses)
+    return lax.fori_loop(0, count, solve_one, blank)
 
 
 def _least_gamma(ball: Ball, losses: Array, log_masses: Array, risk: Array) -> Array:

@@ -182,10 +182,10 @@ def attribute_gap(
     \qquad \text{within} = \text{gap} - \text{mix}.$$
 
     Args:
-        test_losses: One finite loss a test row.
-        train_losses: One finite loss a training row.
-        test_cells: One label a test row, of any type. Missing values are a cell of their own.
-            The columns of a frame or a mapping are crossed, and label a cell by a tuple. Each
+        test_losses: One finite loss for each test row.
+        train_losses: One finite loss for each training row.
+        test_cells: One label for each test row, of any type. Missing is a label too. With a frame
+            or a mapping of columns, each combination of labels is a cell, named by a tuple. Each
             distinct number or date is a label, so cut a measurement into ranges first.
         train_cells: Likewise for the training rows. Equal values are one cell, whatever their
             types, and a float32 equals the float64 that rounds to it.
@@ -207,8 +207,9 @@ def attribute_gap(
     """
     if means not in ("pooled", "train"):
         raise ValueError(f"means must be 'pooled' or 'train'; got {means!r}")
-    given = {"test": (test_losses, test_cells), "train": (train_losses, train_cells)}
-    losses = [as_finite_rows(values, f"{side}_losses") for side, (values, _) in given.items()]
+    test_rows, test_columns, test_warnings = _read_set("test", test_losses, test_cells)
+    train_rows, train_columns, train_warnings = _read_set("train", train_losses, train_cells)
+    losses, warnings = [test_rows, train_rows], test_warnings + train_warnings
     num_permutations = as_count(num_permutations, "num_permutations")
     require_within(
         num_permutations * (sum(map(len, losses)) + _SHUFFLE_ROWS),
@@ -216,17 +217,11 @@ def attribute_gap(
         f"shuffled rows, num_permutations x (rows + {_SHUFFLE_ROWS:,})",
         "lower num_permutations",
     )
-    columns = [_columns(cells, f"{side}_cells") for side, (_, cells) in given.items()]
-    encoded = _encode_columns(columns, [len(x) for x in losses])
-    first, *others = encoded.values()
+    columns = _join_columns(test_columns, train_columns)
+    first, *others = columns.values()
     codes, labels = cross([first, *others]) if others else first
     cells = np.split(codes, [len(losses[0])])
     counts = np.stack([np.bincount(c, minlength=len(labels)) for c in cells])
-    warnings = [
-        sentence
-        for (side, (values, _)), own in zip(given.items(), columns, strict=True)
-        for sentence in index_warnings({f"{side}_losses": values, **dict(own.values())})
-    ]
     if not counts.all(0).any():
         warnings.append(
             "No cell is shared by the test and training rows, so the whole gap counts as mix. "
@@ -235,7 +230,7 @@ def attribute_gap(
         )
     for sentence in warnings:
         warn(sentence, stacklevel=2)
-    warnings += ordered_label_warnings(encoded, "cut the column into a few ranges first")
+    warnings += ordered_label_warnings(columns, "cut the column into a few ranges first")
 
     shares = counts / counts.sum(1, keepdims=True)
     change = shares[0] - shares[1]
@@ -252,10 +247,10 @@ def attribute_gap(
         return (sums * used).sum(0) / (counts * used).sum(0)
 
     sums = sums_by_cell(cells, losses)
-    levels, set_means = cell_means(sums), sums / np.maximum(counts, 1)
-    withins = shares[0] * (set_means[0] - levels) - shares[1] * (set_means[1] - levels)
-    centred = levels - np.concatenate(losses).mean()
-    mix, within = float(change @ levels), float(withins.sum())
+    cell_losses, set_means = cell_means(sums), sums / np.maximum(counts, 1)
+    withins = shares[0] * (set_means[0] - cell_losses) - shares[1] * (set_means[1] - cell_losses)
+    centred = cell_losses - np.concatenate(losses).mean()
+    mix, within = float(change @ cell_losses), float(withins.sum())
 
     # The mix is a product of two noisy estimates, the cells' means and the change in their shares,
     # and it is real only if both are. So chance adds the noise of one to the noise of the other.
@@ -271,7 +266,7 @@ def attribute_gap(
     # Each set's own mean is taken off, since a change that all cells share is no part of the mix.
     effects = cell_means(sums - counts * np.array([[x.mean()] for x in losses]))
     chance = null + [_random_change(counts, generator) @ effects for _ in null]
-    rounding = 1e-9 * abs(centred).max() + 1e-13 * abs(change) @ abs(levels)
+    rounding = 1e-9 * abs(centred).max() + 1e-13 * abs(change) @ abs(cell_losses)
     as_extreme = abs(chance - null.mean()) >= abs(mix - null.mean()) - rounding
 
     set_means = np.where(counts > 0, set_means + offset, np.nan)
@@ -296,38 +291,34 @@ def _random_change(counts: np.ndarray, generator: np.random.Generator) -> np.nda
     return test / test_rows - (pooled - test) / train_rows
 
 
-def _columns(cells: Any, name: str) -> dict[str, tuple[str, Any]]:
-    """Maps each column's title to the name that messages give it, and to its values."""
-    named = named_columns(cells, name)
-    if named is None:
-        return {"": (name, cells)}
-    return {title: (f"{name}[{title!r}]", values) for title, values in named.items()}
+def _read_set(side: str, losses: Any, cells: Any) -> tuple[np.ndarray, dict[str, Coded], list[str]]:
+    """One set's losses, its columns of labels by title, and any warnings on their indexes."""
+    rows = as_finite_rows(losses, f"{side}_losses")
+    named = named_columns(cells, f"{side}_cells")
+    columns, arguments = {}, {f"{side}_losses": losses}
+    for title, values in ({"": cells} if named is None else named).items():
+        name = f"{side}_cells" + ("" if named is None else f"[{title!r}]")
+        columns[title], arguments[name] = as_labels(values, name, len(rows)), values
+    return rows, columns, index_warnings(arguments)
 
 
-def _encode_columns(
-    columns: list[dict[str, tuple[str, Any]]], sizes: list[int]
-) -> dict[str, Coded]:
-    """Encodes each column by title, with the test rows first and then the training rows."""
-    test, train = columns
+def _join_columns(test: dict[str, Coded], train: dict[str, Coded]) -> dict[str, Coded]:
+    """Joins each column's test rows and training rows. Lone columns need not share a title."""
     if len(test) == len(train) == 1:
         train = dict(zip(test, train.values(), strict=True))
     if not test or test.keys() != train.keys():
         raise ValueError(
             "test_cells and train_cells must have the same columns, and at least one; got "
-            f"{[name for name, _ in test.values()]} and {[name for name, _ in train.values()]}"
+            f"{list(test)} and {list(train)}"
         )
-    encoded = {}
-    for title in test:
-        pairs = zip((test[title], train[title]), sizes, strict=True)
-        encoded[title] = encode(*(as_labels(values, name, size) for (name, values), size in pairs))
-    return encoded
+    return {title: encode(test[title], train[title]) for title in test}
 
 
-def _decomposition(counts: np.ndarray, levels: np.ndarray) -> GapDecomposition:
+def _decomposition(counts: np.ndarray, cell_losses: np.ndarray) -> GapDecomposition:
     """Writes the mix as four divergences. They nearly cancel, so they need float64."""
-    scale = common_scale(levels)
+    scale = common_scale(cell_losses)
     with on_cpu_in_float64():
-        points, losses = np.arange(len(levels)), levels / scale
+        points, losses = np.arange(len(cell_losses)), cell_losses / scale
         test, train, pooled = (Measure.empirical(points, c) for c in (*counts, counts.sum(0)))
         parts = decompose_gap(test, train, losses, beta=np.ptp(losses) or 1, reference=pooled)
         parts = jax.device_get(parts)
