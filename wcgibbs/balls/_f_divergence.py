@@ -115,10 +115,8 @@ class FDivergence(Smooth):
         def normalise(height: Array, last: Candidate) -> Probe:
             values, density, curvature = self._with_curvature(atoms.only_live(height - drop))
             mass, bend, fall = mean(density), mean(curvature), mean(density * drop)
-            value_at_top, _, curvature_at_top = self._with_curvature(height)
-            valid = _is_in_domain(height, value_at_top, curvature_at_top) & jnp.isfinite(
-                mass + bend
-            )
+            top_value, _, top_curvature = self._with_curvature(height)
+            valid = _is_in_domain(height, top_value, top_curvature) & jnp.isfinite(mass + bend)
             cut_short = mean(jnp.where(drop == deepest, density * drop, 0))
             lean = mean(curvature * drop) / bend
             here = Candidate(
@@ -161,7 +159,7 @@ class FDivergence(Smooth):
             radius + total(jnp.exp(atoms.log_masses()) * values, atoms.axis_name)
         )
 
-    def _log_density(self, atoms: Atoms, frame: _Frame, shifts: Array) -> Array:
+    def _log_density(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
         return safe_log(self._with_slope(self._scores(atoms, frame, shifts)[0])[1])
 
 

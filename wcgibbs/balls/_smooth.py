@@ -9,7 +9,7 @@ the dual's with the multipliers held, and theirs follow from keeping the dual's 
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ from wcgibbs._solve.search import Probe, Root, ceiling_of, logit_step, search, t
 from wcgibbs._solve.tangents import branch, solve_ridged, times
 from wcgibbs.balls._ball import Ball
 
+_GROSSLY = 50  # A miss of this many tolerances leaves beta and the weights in doubt.
+
 
 class Candidate(NamedTuple):
     """A point of the path, in scaled losses."""
@@ -39,6 +41,15 @@ class Candidate(NamedTuple):
     last: Array | bool = False  # Whether the rest of the path raises the risk by only rounding.
 
 
+class _Progress(NamedTuple):
+    """What the search carries from one candidate to the next."""
+
+    best: Candidate  # The latest one that could be the answer.
+    frame: PyTree  # Where the next one starts from.
+    sound_below: Array | bool = True  # Whether the latest one that spent too little was sound.
+    sound_above: Array | bool = True  # Likewise for the latest one that spent too much.
+
+
 class _Point(NamedTuple):
     shifts: Array  # Of the multipliers from `frame`: always 0, but with a derivative.
     frame: PyTree
@@ -48,7 +59,10 @@ class _Point(NamedTuple):
 class Smooth(Ball):
     """The differentiable methods get atoms with scaled losses and normalised log-weights."""
 
-    _longest_step: ClassVar[float] = jnp.inf  # In log t, for a path that must be followed closely.
+    @property
+    def _longest_step(self) -> float:
+        """The limit on a step in log t, for a path that must be followed closely."""
+        return jnp.inf
 
     def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, PyTree]:
         """A guess of t, and a frame to hand to the first `_candidate`."""
@@ -61,6 +75,14 @@ class Smooth(Ball):
         """The candidate one Newton step on, without a pass, and whether it can be trusted."""
         return near, jnp.asarray(False)
 
+    def _rise(self, near: Candidate, radius: Array) -> Array:
+        """The dual objective at `radius`, with the multipliers of `near`, less the risk of `near`.
+
+        The dual is an upper bound on the risk. It is tight if the multipliers are nearly right,
+        even where the radius that they spend is far off.
+        """
+        return near.beta * (radius - near.spent)
+
     def _num_multipliers(self) -> int:
         return 1
 
@@ -72,7 +94,7 @@ class Smooth(Ball):
         # In forward mode, which is right under a named `vmap` too.
         return jax.jacfwd(self._dual, 3)(atoms, radius, frame, shifts)
 
-    def _log_density(self, atoms: Atoms, frame: PyTree, shifts: Array) -> Array:
+    def _log_density(self, atoms: Atoms, radius: Array, frame: PyTree, shifts: Array) -> Array:
         """`log(q / p)` for the same multipliers, up to a constant."""
         raise NotImplementedError
 
@@ -92,8 +114,8 @@ class Smooth(Ball):
         leeway = jnp.minimum(radius - span.least, limit - radius)
         tolerance = jnp.where(radius < jnp.inf, tolerance_of(radius) * leeway, 0)
 
-        def probe(t: Array, previous: Candidate) -> Probe:
-            here = self._candidate(atoms, span, t, previous.frame)
+        def probe(t: Array, before: _Progress) -> Probe:
+            here = self._candidate(atoms, span, t, before.frame)
             here = here._replace(last=here.last | (t >= ceiling_of(t.dtype)))
             shortfall = radius - here.spent
             step = logit_step(here.spent - span.least, limit - here.spent, shortfall, here.growth)
@@ -103,12 +125,23 @@ class Smooth(Ball):
             finished, trusted = self._finish(here, step, shortfall)
             here = select(trusted & ~unsure, finished, here)
             found = ~unsure & (close | trusted | (here.last & (shortfall > 0)))
-            kept = select(jnp.isnan(here.spent + here.risk), previous, here)
-            return Probe(kept, jnp.where(unsure, 0, step), found)
+            step, finite = jnp.where(unsure, 0, step), jnp.isfinite(here.spent + here.risk)
+            sound = here.sound & ~jnp.isnan(here.spent)
+            progress = _Progress(
+                best=select(finite & ~unsure, here, before.best),
+                frame=select(finite | unsure, here.frame, before.frame),
+                sound_below=jnp.where(step > 0, sound, before.sound_below),
+                sound_above=jnp.where(step < 0, sound, before.sound_above),
+            )
+            return Probe(progress, step, found)
 
         zero = jnp.zeros_like(radius)
-        start = Candidate(frame, zero * jnp.nan, zero, zero, zero, zero)
-        return search(probe, start, guess, None, needed, longest_step=self._longest_step)
+        start = _Progress(Candidate(frame, zero * jnp.nan, zero, zero, zero, zero), frame)
+        root = search(probe, start, guess, None, needed, longest_step=self._longest_step)
+        best, _, sound_below, sound_above = root.point
+        # A search that closed in on a candidate that could not be computed has found no root.
+        genuine = (sound_below & sound_above) | ~misses(best, radius, _GROSSLY)
+        return root._replace(point=best._replace(sound=best.sound & genuine))
 
     def _solve(self, atoms: Atoms, span: Span, radius: Array) -> Solution:
         return self._conclude(span, radius, self._find_root(atoms, span, radius))
@@ -116,14 +149,16 @@ class Smooth(Ball):
     def _conclude(self, span: Span, radius: Array, root: Root) -> Solution:
         found, status, zero = root.point, classify(span, radius), jnp.zeros_like(root.point.risk)
         shortfall = radius - found.spent
-        # Between two neighbouring floats of t, the path can jump over the radius.
-        missed = ~(abs(shortfall) <= 50 * tolerance_of(radius) * radius + 50 * found.noise)
+        # Between two neighbouring floats of t, the path can jump over the radius. The dual still
+        # gives the risk then.
+        missed = misses(found, radius, _GROSSLY)
         ran_out = (status == Status.CONVERGED) & found.last & (shortfall > 0)
+        risk = found.risk + jnp.where(root.found & ~found.last, self._rise(found, radius), 0)
+        holds = found.sound & jnp.isfinite(risk)
         status = first_status(
             (status != Status.CONVERGED, status),
-            (jnp.isnan(found.risk + found.spent) & root.found, Status.NONFINITE),
             (~root.found, Status.MAX_STEPS),
-            (~found.sound, Status.INACCURATE),
+            (~holds, Status.INACCURATE),
             (ran_out, Status.SATURATED),
             (missed, Status.INACCURATE),
         )
@@ -133,8 +168,7 @@ class Smooth(Ball):
             value = jnp.where(at_reference, reference, jnp.where(saturated, limit, interior))
             return jnp.where(is_failure(status), jnp.nan, value)
 
-        # The risk is concave in the radius with slope beta, which absorbs what the search left.
-        risk = found.risk + jnp.where(root.found & ~found.last, found.beta * shortfall, 0)
+        risk = jnp.where(holds | ~root.found, risk, jnp.nan)
         risk = by_regime(span.lowest, jnp.where(ran_out, risk, span.highest), risk)
         limit = jnp.where(jnp.isnan(span.limit), found.spent, span.limit)
         inverse_scale = span.summary.inverse_scale + zero
@@ -152,8 +186,8 @@ class Smooth(Ball):
         )
 
     def _log_weights(self, atoms: Atoms, radius: Array, solution: Solution) -> Array:
-        def inside(ball: Smooth, atoms: Atoms, _: Array, frame: PyTree, shifts: Array) -> Array:
-            return atoms.log_masses() + atoms.only_live(ball._log_density(atoms, frame, shifts))
+        def inside(ball: Smooth, atoms: Atoms, *rest: Any) -> Array:
+            return atoms.log_masses() + atoms.only_live(ball._log_density(atoms, *rest))
 
         return _by_regime(solution, inside, lambda _, log_weights, __: log_weights)(
             self, atoms, radius, solution.point.shifts
@@ -197,6 +231,11 @@ class Smooth(Ball):
 def tolerance_of(radius: Array) -> float:
     """The relative miss of the radius that is accepted. Its square is the error in the risk."""
     return 1e-4 if radius.dtype == jnp.float32 else 1e-11
+
+
+def misses(found: Candidate, radius: Array, times: float) -> Array:
+    """Whether `found` misses the radius by more than `times` what the search would accept."""
+    return ~(abs(radius - found.spent) <= times * (tolerance_of(radius) * radius + found.noise))
 
 
 def _by_regime(

@@ -138,7 +138,7 @@ class Partitioned(Smooth):
         )
         return level + radius / t
 
-    def _log_density(self, atoms: Atoms, frame: Array, shifts: Array) -> Array:
+    def _log_density(self, atoms: Atoms, radius: Array, frame: Array, shifts: Array) -> Array:
         return self._shifted(atoms, frame * (1 + shifts[0])).whole().log_density
 
     def _at_end(self, atoms: Atoms, frame: Array, saturated: Array) -> tuple[Array, Array]:

@@ -5,12 +5,13 @@ import math
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from wcgibbs._backend.fold import fold
 from wcgibbs._backend.placement import total
-from wcgibbs._backend.reducers import SUM
+from wcgibbs._backend.reducers import MAX, SUM
 from wcgibbs._core.atoms import Atoms
+from wcgibbs._core.logspace import finite_or_zero, safe_log
 from wcgibbs._core.pytree import select
 from wcgibbs._solve.binning import Binned
 from wcgibbs._solve.grids import around_mean, below_top
@@ -19,9 +20,10 @@ from wcgibbs._solve.search import Root
 from wcgibbs._solve.summary import summarize
 from wcgibbs._solve.sweep import FindRoot, roots_by_binning
 from wcgibbs.balls._power.density import Base, Frame
-from wcgibbs.balls._smooth import Candidate, Smooth, tolerance_of
+from wcgibbs.balls._smooth import Candidate, Smooth, misses, tolerance_of
 
 _NEAR_BASE = 64.0
+_STEP_NEAR_POLE = 8.0  # In log t. A longer step could land so near the pole that the sums overflow.
 _OFF_CENTRE = 1.0  # A log-mass beyond this costs the divergence its digits.
 
 
@@ -41,6 +43,21 @@ class Power(Smooth):
     @property
     def _reaches_top(self) -> bool:
         return self._k < 1
+
+    @property
+    def _can_pin(self) -> bool:
+        """Whether the density is infinitely steep somewhere: at a pole, or at the cutoff."""
+        return not 1 < self._k <= 2
+
+    @property
+    def _longest_step(self) -> float:
+        return _STEP_NEAR_POLE if self._k < 1 else jnp.inf
+
+    def _highest_peak(self, span: Span) -> Array:
+        """The largest log-density at the top for which the base stays in range."""
+        info = jnp.finfo(span.summary.top.dtype)
+        reach = 0.7 * math.log(info.max) if self._k > 1 else -2.5 * math.log(info.eps)
+        return jnp.minimum(span.summary.surprise, abs(self._m) * reach)
 
     def _limit(self, surprise: Array) -> Array:
         k = self._k
@@ -62,29 +79,80 @@ class Power(Smooth):
         cap = jnp.logaddexp(
             0, jnp.logaddexp((log_allowance + math.log(2)) / 2 if k <= 2 else far, far)
         )
-        log_peak = jnp.fmin(jnp.fmin(normal, cap), summary.surprise)
+        log_peak = jnp.fmin(jnp.fmin(normal, cap), self._highest_peak(span))
+        if k < 1:
+            log_peak = jnp.minimum(log_peak, 1.75 * m * math.log(jnp.finfo(radius.dtype).eps))
         t = -m * jnp.expm1(-log_peak / m) / height
-        return t, Frame(t, log_peak, jnp.zeros_like(t), summary.top)
+        return t, Frame(t, log_peak, jnp.zeros_like(t), summary.top, t * jnp.nan)
 
     def _find_root(self, atoms: Atoms, span: Span, radius: Array) -> Root:
-        """With a large power and an outlier, the floats of t cannot place a cutoff far below the
-        top. Then the search goes on from a nearer loss, which stands in for the top.
-        """
         root = super()._find_root(atoms, span, radius)
-        if self._k <= 2:
+        if self._k > 2:
+            root = self._from_nearer_top(atoms, span, radius, root)
+        if not self._can_pin:
             return root
+        return root._replace(point=self._pinned(atoms, span, radius, root.point))
+
+    def _from_nearer_top(self, atoms: Atoms, span: Span, radius: Array, root: Root) -> Root:
+        """Searches again, with t measured at a loss near the cutoff in place of the largest loss.
+
+        With a large power and an outlier, the floats of t are too coarse to place a cutoff that
+        lies far below the largest loss.
+        """
         frame, m = root.point.frame, self._m
         t = frame.slope(m) / _NEAR_BASE
         top = frame.centre(m)[0] + (_NEAR_BASE - 1) * m / frame.slope(m)
-        nearer = Frame(t, jnp.full_like(t, m * math.log(_NEAR_BASE)), jnp.zeros_like(t), top)
+        log_peak = jnp.full_like(t, m * math.log(_NEAR_BASE))
+        nearer = Frame(t, log_peak, jnp.zeros_like(t), top, frame.pin)
         needed = (root.steps > 0) & root.found & (frame.top_base(m) > 4 * _NEAR_BASE)
         finer = self._search(atoms, span, radius, t, nearer, needed)
         return select(needed, finer._replace(steps=root.steps + finer.steps), root)
 
+    def _pinned(self, atoms: Atoms, span: Span, radius: Array, near: Candidate) -> Candidate:
+        """Completes a search that ended with the cutoff or the pole within rounding of a loss.
+
+        The density is so steep there that no float of t gives that loss its right weight. The dual
+        gives all the other weights, and the pinned loss takes the mass that is left.
+        """
+        frame, m, summary = near.frame, self._m, span.summary
+        eps = jnp.finfo(radius.dtype).eps
+        if self._k < 1:
+            pin, pinned = summary.top, near.last & (radius > near.spent)
+        else:
+
+            def not_cut_off(atoms: Atoms) -> list[Array]:
+                losses = atoms.losses * summary.inverse_scale
+                kept = frame.base(losses, m).value > -16 * eps * frame.top_base(m)
+                return [atoms.only_live(jnp.where(kept, -losses, -jnp.inf), -jnp.inf)]
+
+            pin = -fold(not_cut_off, atoms, [MAX], atoms.axis_name)[0]
+            at_cutoff = frame.base(pin, m).value < eps**0.25
+            pinned = misses(near, radius, 2) & at_cutoff & near.sound
+        completed = near._replace(
+            frame=frame._replace(pin=pin),
+            risk=near.risk + self._rise(near, radius),
+            beta=near.beta * jnp.exp(-self._log_growth(near, radius) / m),
+            spent=radius,
+            last=False,
+        )
+        return select(pinned, completed, near)
+
+    def _log_growth(self, near: Candidate, radius: Array) -> Array:
+        """The log of the factor by which the dual's norm term grows from `near` to `radius`."""
+        k = self._k
+        step = (k - 1) * (radius - near.spent) / (self._unit + k * (k - 1) * near.spent)
+        return jnp.log1p(k * step) / k if k else step
+
+    def _rise(self, near: Candidate, radius: Array) -> Array:
+        k = self._k
+        above_cutoff = near.beta * (self._unit + k * (k - 1) * near.spent) * self._m
+        return above_cutoff * jnp.expm1(self._log_growth(near, radius))
+
     def _candidate(self, atoms: Atoms, span: Span, t: Array, last_frame: Frame) -> Candidate:
         summary, k, m, eps = span.summary, self._k, self._m, jnp.finfo(t.dtype).eps
         predicted = last_frame.log_peak * (t / last_frame.t) ** last_frame.elasticity
-        frame = last_frame._replace(t=t, log_peak=jnp.fmin(predicted, summary.surprise))
+        highest = self._highest_peak(span)
+        frame = last_frame._replace(t=t, log_peak=jnp.fmin(predicted, highest))
         # Tied to t, or XLA hoists the scaled losses out of the search's loop and stores them all.
         inverse_scale = jnp.where(t < 0, 0, summary.inverse_scale)
 
@@ -110,20 +178,24 @@ class Power(Smooth):
         # Raising log t by 1 lowers every base by the top's base, up to a common factor.
         pace = m * frame.top_base(m)
         growth = pace * m * (b2 - lean * (2 * b1 - lean * b0)) / (1 + lean) * per_mass
-        log_peak = jnp.clip(frame.log_peak - log_mass, 0, summary.surprise)
+        log_peak = jnp.clip(frame.log_peak - log_mass, 0, highest)
         elasticity = jnp.fmax((pace * b0 / mass - m) / log_peak, 0)
         centred = abs(log_mass) <= _OFF_CENTRE
         noise = 8 * eps * (raw + correction + jnp.sqrt(abs(raw))) * per_mass
         centre, remainder = frame.centre(m)
+        # A density that needs a higher peak than the base can hold spends more than any radius.
+        beyond = (frame.log_peak == highest) & (highest < summary.surprise) & (log_mass < -eps**0.5)
+        frame = frame._replace(log_peak=log_peak, elasticity=elasticity)
         return Candidate(
-            frame._replace(log_peak=log_peak, elasticity=elasticity),
+            frame,
             risk=centre + (remainder + score / slope),
             beta=scale / (slope * self._unit),
-            spent=(raw - correction) * per_mass,
+            spent=jnp.where(beyond, jnp.inf, (raw - correction) * per_mass),
             growth=growth,
             noise=jnp.where(
-                centred | ~jnp.isfinite(log_mass), jnp.nan_to_num(noise, posinf=0), jnp.inf
+                centred | beyond | ~jnp.isfinite(log_mass), finite_or_zero(noise), jnp.inf
             ),
+            last=(k < 1) & (frame.top_base(m) <= eps**1.5),
         )
 
     def _finish(self, near: Candidate, step: Array, shortfall: Array) -> tuple[Candidate, Array]:
@@ -143,30 +215,52 @@ class Power(Smooth):
         return moved, change * change <= tolerance_of(step) / 4
 
     def _shifted(self, atoms: Atoms, frame: Frame, shifts: Array) -> tuple[Base, Array]:
-        """The one multiplier moves the cutoff. Also returns how far that lowers each base."""
-        m = self._m
-        drop = shifts[0] * jnp.minimum(frame.top_base(m), 1)
-        base = frame.base(atoms.only_live(atoms.losses, frame.top), m)
-        return base._replace(rise=base.rise - drop, value=base.value - drop), drop
+        """The base with the cutoff moved by the one multiplier, and how far the cutoff moved.
 
-    def _dual(self, atoms: Atoms, radius: Array, frame: Frame, shifts: Array) -> Array:
-        """`cutoff + (1 + k (k - 1) divergence) ** (1 / k) * norm(loss - cutoff)`, of order k m."""
+        A pinned cutoff moves with its loss instead.
+        """
+        m, losses = self._m, atoms.only_live(atoms.losses, frame.top)
+        drop, carried = shifts[0] * jnp.minimum(frame.top_base(m), 1), jnp.zeros_like(frame.t)
+        if self._can_pin:
+            on_pin, fixed = losses == frame.pin, lax.stop_gradient(losses)
+            shares = lax.stop_gradient(jnp.exp(atoms.given(on_pin)[0]))
+            carried = total(shares * jnp.where(on_pin, losses - fixed, 0), atoms.axis_name)
+            losses = jnp.where(on_pin, fixed, losses - carried)
+            drop = jnp.where(jnp.isnan(frame.pin), drop, 0)
+        base = frame.base(losses, m)
+        base = base._replace(rise=base.rise - drop, value=base.value - drop)
+        return base, carried + m / frame.slope(m) * drop
+
+    def _log_factors(self, atoms: Atoms, radius: Array, base: Base) -> tuple[Array, Array]:
+        """The logs of `(1 + k (k - 1) divergence) ** (1 / k)` and of the base's `k m`-norm."""
         k, m, divergence = self._k, self._m, radius / self._unit
-        base, drop = self._shifted(atoms, frame, shifts)
 
         def mean(values: Array) -> Array:
             return total(jnp.exp(atoms.log_masses()) * values, atoms.axis_name)
 
         if k == 0:
-            log_size = mean(base.log()) - divergence
-        else:
-            log_norm = jnp.log1p(mean(base.power(k * m)[1])) / (k * m)
-            log_size = log_norm + jnp.log1p(k * (k - 1) * divergence) / k
-        return m / frame.slope(m) * (drop + jnp.expm1(log_size))
+            return -divergence, mean(base.log())
+        log_norm = jnp.log1p(mean(base.power(k * m)[1])) / (k * m)
+        return jnp.log1p(k * (k - 1) * divergence) / k, log_norm
 
-    def _log_density(self, atoms: Atoms, frame: Frame, shifts: Array) -> Array:
+    def _dual(self, atoms: Atoms, radius: Array, frame: Frame, shifts: Array) -> Array:
+        """`cutoff + (1 + k (k - 1) divergence) ** (1 / k) * norm(loss - cutoff)`, of order k m."""
+        base, moved = self._shifted(atoms, frame, shifts)
+        log_factor, log_norm = self._log_factors(atoms, radius, base)
+        return moved + self._m / frame.slope(self._m) * jnp.expm1(log_factor + log_norm)
+
+    def _log_density(self, atoms: Atoms, radius: Array, frame: Frame, shifts: Array) -> Array:
         base, _ = self._shifted(atoms, frame, shifts)
-        return base.above_cutoff(self._m * base.log(), -jnp.inf)
+        log_density = base.above_cutoff(self._m * base.log(), -jnp.inf)
+        if not self._can_pin:
+            return log_density
+        # Scaled as the dual's gradient is, so that what they lack of 1 belongs to the pinned loss.
+        log_factor, log_norm = self._log_factors(atoms, radius, base)
+        log_density += log_factor - self._m * log_norm
+        on_pin = atoms.losses == frame.pin
+        others = atoms.log_total(jnp.where(on_pin, -jnp.inf, atoms.log_masses() + log_density))
+        left = safe_log(jnp.maximum(-jnp.expm1(others), 0)) + atoms.given(on_pin)[1]
+        return jnp.where(on_pin, jnp.minimum(left, 0) if self._k > 1 else left, log_density)
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
         def on_bins(binned: Binned) -> FindRoot:
@@ -212,7 +306,7 @@ class Power(Smooth):
             risk=binned.origin + found.risk / scale,
             beta=found.beta / scale,
         )
-        return Root(moved, root.steps, root.found & accurate)
+        return Root(moved, root.steps, root.found & accurate & jnp.isnan(found.frame.pin))
 
 
 def _raised(base: Array, exponent: float) -> Array:

@@ -20,6 +20,7 @@ class Frame(NamedTuple):
     log_peak: Array  # The log-density at the top.
     elasticity: Array  # d log(log_peak) / d log t at a constant mass, to predict the next one.
     top: Array
+    pin: Array  # The loss that the cutoff or the pole lies on, or NaN. See `Power._pinned`.
 
     def top_base(self, m: float) -> Array:
         return jnp.exp(self.log_peak / m)
