@@ -100,10 +100,16 @@ def difference(log_p: Array, log_q: Array) -> Array:
     return jnp.exp(high) * jnp.where(log_p >= log_q, -drop, drop)
 
 
-def kl_of_log_density(log_reference: Array, log_density: Array) -> Array:
-    """`kl_density` from the log-ratio itself, whose digits a sum of log-weights would round."""
+def kl_of_log_density(
+    log_reference: Array, log_density: Array, weights: Array | None = None
+) -> Array:
+    """`kl_density` from the log-ratio itself, whose digits a sum of log-weights would round.
+
+    Pass the shifted measure's `weights` if both logs can be so large that their sum is inexact.
+    """
     reference, near = jnp.exp(log_reference), abs(log_density) < SERIES_RADIUS
     absent = (log_reference == -jnp.inf) | (log_density == -jnp.inf)
     d = jnp.where(absent, 1, log_density)
-    far = jnp.where(absent, 0, jnp.exp(log_reference + d)) * (d - 1) + reference
+    weights = jnp.exp(log_reference + d) if weights is None else weights
+    far = jnp.where(absent, 0, weights) * (d - 1) + reference
     return jnp.where(near, reference * kl_series(jnp.where(near, d, 0)), far)

@@ -159,8 +159,10 @@ class FDivergence(Smooth):
             radius + total(jnp.exp(atoms.log_masses()) * values, atoms.axis_name)
         )
 
-    def _log_density(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
-        return safe_log(self._with_slope(self._scores(atoms, frame, shifts)[0])[1])
+    def _log_weights_at(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
+        return atoms.log_masses() + safe_log(
+            self._with_slope(self._scores(atoms, frame, shifts)[0])[1]
+        )
 
 
 def _is_in_domain(scores: Array, values: Array, curvature: Array) -> Array:

@@ -94,8 +94,8 @@ class Smooth(Ball):
         # In forward mode, which is right under a named `vmap` too.
         return jax.jacfwd(self._dual, 3)(atoms, radius, frame, shifts)
 
-    def _log_density(self, atoms: Atoms, radius: Array, frame: PyTree, shifts: Array) -> Array:
-        """`log(q / p)` for the same multipliers, up to a constant."""
+    def _log_weights_at(self, atoms: Atoms, radius: Array, frame: PyTree, shifts: Array) -> Array:
+        """The worst case's log-weights for the same multipliers, up to a constant."""
         raise NotImplementedError
 
     def _at_end(self, atoms: Atoms, frame: PyTree, saturated: Array) -> tuple[Array, Array]:
@@ -187,7 +187,7 @@ class Smooth(Ball):
 
     def _log_weights(self, atoms: Atoms, radius: Array, solution: Solution) -> Array:
         def inside(ball: Smooth, atoms: Atoms, *rest: Any) -> Array:
-            return atoms.log_masses() + atoms.only_live(ball._log_density(atoms, *rest))
+            return atoms.only_live(ball._log_weights_at(atoms, *rest), -jnp.inf)
 
         return _by_regime(solution, inside, lambda _, log_weights, __: log_weights)(
             self, atoms, radius, solution.point.shifts

@@ -24,126 +24,159 @@ from wcgibbs._solve.summary import Summary
 from wcgibbs.balls._smooth import Candidate, Smooth, gaussian_guess
 
 
-class Rows(NamedTuple):
-    """One entry an atom. `_layout` fills the middle fields, and `_tilt` the last."""
+class GroupedAtoms(NamedTuple):
+    """Arrays with one entry an atom. `_layout` adds the fields from `log_group` on."""
 
     atoms: Atoms  # With scaled losses and normalised log-weights.
     groups: Any
-    log_within: Any = None  # Its share of its group.
-    top: Any = None  # Its group's largest loss, a constant.
-    depth: Any = None  # Below that.
-    log_density: Any = None
-    log_partition: Any = None  # Of its group.
+    log_group: Any = None  # The log of the mass of the atom's group.
+    top: Any = None  # The largest loss in the group, with no derivative.
+    depth: Any = None  # How far the atom's loss lies below `top`.
+    # `_tilt` updates these three.
+    log_within: Any = None  # The log of the atom's share of its group.
+    log_density: Any = 0.0  # The log of that share, less the same under the reference.
+    log_partition: Any = 0.0  # The log of the normaliser of the group's tilt.
 
     @property
-    def log_shares(self) -> Array:
-        return self.atoms.log_masses()
+    def shares(self) -> Array:
+        """The reference's weights."""
+        return jnp.exp(self.atoms.log_masses())
 
 
-Terms = Callable[[Rows], Sequence[Array]]
+class Temperature(NamedTuple):
+    """The frame: an inverse temperature, which is `coarse + t` where one float is not enough."""
+
+    t: Array
+    coarse: Array | None = None
+
+    @property
+    def total(self) -> Array:
+        return self.t if self.coarse is None else self.coarse + self.t
+
+
+Grouped = Stream[GroupedAtoms]
+GroupTerms = Callable[[GroupedAtoms], Sequence[Array]]
 
 
 class Partitioned(Smooth):
-    """A subclass says what the groups are. The frame is the inverse temperature."""
+    """A KL ball in which groups keep their mass. A subclass says what the groups are."""
 
-    def _stored(self, atoms: Atoms) -> Stored[Rows]:
+    def _stored(self, atoms: Atoms) -> Stored[GroupedAtoms]:
         """The rows of standard atoms, in the form that has derivatives."""
-        return Stored(Rows(atoms, None), atoms.axis_name)
+        return Stored(GroupedAtoms(atoms, None), atoms.axis_name)
 
-    def _streamed(self, atoms: Atoms, summary: Summary) -> Stream[Rows]:
+    def _streamed(self, atoms: Atoms, summary: Summary) -> Grouped:
         """The rows of the atoms as they were given, for the solver."""
         return self._stored(atoms.standard(summary.inverse_scale))
 
-    def _by_group(self, rows: Stream[Rows], terms: Terms, how: Reducer) -> list[Array]:
+    def _by_group(self, rows: Grouped, terms: GroupTerms, how: Reducer) -> list[Array]:
         """A table for each term, of its sum or its maximum in each group."""
         raise NotImplementedError
 
-    def _look_up(self, table: Array, rows: Rows) -> Array:
+    def _look_up(self, table: Array, rows: GroupedAtoms) -> Array:
         """Each atom's entry of a table, or 0 if it has no mass."""
         raise NotImplementedError
 
-    def _log_sums(self, rows: Stream[Rows], log_terms: Callable[[Rows], Array]) -> Array:
+    def _log_sums(self, rows: Grouped, log_terms: Callable[[GroupedAtoms], Array]) -> list[Array]:
+        """Each group's log-sum-exp in two parts: its largest term, and the rest."""
         peaks = finite_or_zero(self._by_group(rows, lambda r: [log_terms(r)], MAX)[0])
         (sums,) = self._by_group(
             rows, lambda r: [jnp.exp(log_terms(r) - self._look_up(peaks, r))], SUM
         )
-        return peaks + safe_log(sums)
+        return [peaks, safe_log(sums)]
 
-    def _layout(self, rows: Stream[Rows]) -> Stream[Rows]:
+    def _layout(self, rows: Grouped) -> Grouped:
         (tops,) = self._by_group(rows, lambda r: [r.atoms.only_live(r.atoms.losses, -jnp.inf)], MAX)
-        log_masses = self._log_sums(rows, lambda r: r.log_shares)
+        log_groups = jnp.add(*self._log_sums(rows, lambda r: r.atoms.log_masses()))
 
-        def lay_out(r: Rows) -> Rows:
-            top, log_within = self._look_up(tops, r), r.log_shares - self._look_up(log_masses, r)
-            return r._replace(log_within=log_within, top=top, depth=top - r.atoms.losses)
+        def lay_out(r: GroupedAtoms) -> GroupedAtoms:
+            top, log_group = self._look_up(tops, r), self._look_up(log_groups, r)
+            log_within, depth = r.atoms.log_masses() - log_group, top - r.atoms.losses
+            return r._replace(log_group=log_group, top=top, depth=depth, log_within=log_within)
 
         return rows.map(lay_out)
 
-    def _tilt(self, rows: Stream[Rows], exponent: Callable[[Rows], Array]) -> Stream[Rows]:
-        log_partitions = self._log_sums(rows, lambda r: r.log_within + exponent(r))
+    def _tilt(self, rows: Grouped, exponent: Callable[[GroupedAtoms], Array]) -> Grouped:
+        """Multiplies the weights by `exp(exponent)`, and restores each group's mass."""
+        tables = self._log_sums(rows, lambda r: r.log_within + exponent(r))
 
-        def tilted(r: Rows) -> Rows:
-            own = self._look_up(log_partitions, r)
-            return r._replace(log_density=exponent(r) - own, log_partition=own)
+        def tilted(r: GroupedAtoms) -> GroupedAtoms:
+            peak, rest = (self._look_up(table, r) for table in tables)
+            # A large peak is subtracted first, as adding the rest to it would round the rest away.
+            log_within, log_partition = (r.log_within + exponent(r) - peak) - rest, peak + rest
+            change = jnp.where(
+                abs(log_partition) < 1, exponent(r) - log_partition, log_within - r.log_within
+            )
+            return r._replace(
+                log_within=log_within,
+                log_density=r.log_density + change,
+                log_partition=r.log_partition + log_partition,
+            )
 
         return rows.map(tilted)
 
-    def _saturate(self, rows: Stream[Rows], saturated: Array) -> tuple[Stream[Rows], Array]:
+    def _tilt_at(self, rows: Grouped, frame: Temperature) -> Grouped:
+        coarse = frame.coarse
+        if coarse is not None:
+            rows = self._tilt(rows, lambda r: -coarse * r.depth)
+        return self._tilt(rows, lambda r: -frame.t * r.depth)
+
+    def _saturate(self, rows: Grouped, saturated: Array) -> tuple[Grouped, Array]:
         """The tilt at one end of the path, and its radius."""
         end = self._tilt(
             rows, lambda r: jnp.where(saturated & (r.depth > 0), -jnp.inf, jnp.zeros_like(r.depth))
         )
-        return end, -end.totals(lambda r: [jnp.exp(r.log_shares) * r.log_partition])[0]
+        return end, -end.totals(lambda r: [r.shares * r.log_partition])[0]
 
     def _prepare(self, atoms: Atoms, summary: Summary) -> Span:
         rows = self._layout(self._streamed(atoms, summary))
         (means,) = self._by_group(rows, lambda r: [jnp.exp(r.log_within) * r.depth], SUM)
 
-        def terms(r: Rows) -> list[Array]:
-            shares, centred = jnp.exp(r.log_shares), r.depth - self._look_up(means, r)
-            return [shares * (r.top - summary.origin), shares * centred * centred]
+        def terms(r: GroupedAtoms) -> list[Array]:
+            centred = r.depth - self._look_up(means, r)
+            return [r.shares * (r.top - summary.origin), r.shares * centred * centred]
 
         height, variance = rows.totals(terms)
         limit, least = self._saturate(rows, jnp.asarray(True))[1], jnp.zeros_like(summary.top)
         return Span(summary, least, limit, summary.mean, summary.origin + height, (rows, variance))
 
-    def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, Array]:
+    def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, Temperature]:
         t = gaussian_guess(span, radius, span.extra[1])
-        return t, t
+        return t, Temperature(t)
 
-    def _candidate(self, atoms: Atoms, span: Span, t: Array, last_frame: Array) -> Candidate:
-        rows, origin = self._tilt(span.extra[0], lambda r: -t * r.depth), span.summary.origin
-        (means,) = self._by_group(
-            rows, lambda r: [jnp.exp(r.log_within + r.log_density) * bounded(-t * r.depth)], SUM
-        )
+    def _candidate(self, atoms: Atoms, span: Span, t: Array, last_frame: Temperature) -> Candidate:
+        frame, origin = last_frame._replace(t=t), span.summary.origin
+        rows = self._tilt_at(span.extra[0], frame)
+        (means,) = self._by_group(rows, lambda r: [jnp.exp(r.log_within) * r.depth], SUM)
 
-        def terms(r: Rows) -> list[Array]:
-            worst = jnp.exp(r.log_shares + r.log_density)
-            centred = bounded(-t * r.depth) - self._look_up(means, r)
-            spent = kl_of_log_density(r.log_shares, r.log_density)
+        def terms(r: GroupedAtoms) -> list[Array]:
+            worst = jnp.exp(r.log_group + r.log_within)
+            centred = bounded(-frame.total * abs(r.depth - self._look_up(means, r)))
+            spent = kl_of_log_density(r.atoms.log_masses(), r.log_density, worst)
             return [worst, worst * (r.atoms.losses - origin), spent, worst * centred * centred]
 
-        mass, first, spent, growth = rows.totals(terms)  # The mass is 1 only within rounding.
-        eps = jnp.finfo(t.dtype).eps
+        mass, first, spent, spread = rows.totals(terms)  # The mass is 1 only within rounding.
+        eps, beta = jnp.finfo(t.dtype).eps, 1 / frame.total
         noise = 4 * eps * (spent + jnp.sqrt(spent) + 64 * eps)
-        return Candidate(t, origin + first / mass, 1 / t, spent, growth, noise)
+        return Candidate(frame, origin + first / mass, beta, spent, spread * (t * beta), noise)
 
-    def _shifted(self, atoms: Atoms, t: Array) -> Stream[Rows]:
-        return self._tilt(self._layout(self._stored(atoms)), lambda r: -t * r.depth)
+    def _shifted(self, atoms: Atoms, frame: Temperature, shifts: Array) -> tuple[Grouped, Array]:
+        frame = frame._replace(t=frame.t + frame.total * shifts[0])
+        return self._tilt_at(self._layout(self._stored(atoms)), frame), frame.total
 
-    def _dual(self, atoms: Atoms, radius: Array, frame: Array, shifts: Array) -> Array:
-        t = frame * (1 + shifts[0])
-        (level,) = self._shifted(atoms, t).totals(
-            lambda r: [jnp.exp(r.log_shares) * (r.top + r.log_partition / t)]
-        )
-        return level + radius / t
+    def _dual(self, atoms: Atoms, radius: Array, frame: Temperature, shifts: Array) -> Array:
+        rows, t = self._shifted(atoms, frame, shifts)
+        return rows.totals(lambda r: [r.shares * (r.top + r.log_partition / t)])[0] + radius / t
 
-    def _log_density(self, atoms: Atoms, radius: Array, frame: Array, shifts: Array) -> Array:
-        return self._shifted(atoms, frame * (1 + shifts[0])).whole().log_density
+    def _log_weights_at(
+        self, atoms: Atoms, radius: Array, frame: Temperature, shifts: Array
+    ) -> Array:
+        worst = self._shifted(atoms, frame, shifts)[0].whole()
+        return worst.log_group + worst.log_within
 
-    def _at_end(self, atoms: Atoms, frame: Array, saturated: Array) -> tuple[Array, Array]:
+    def _at_end(self, atoms: Atoms, frame: Temperature, saturated: Array) -> tuple[Array, Array]:
         end, spent = self._saturate(self._layout(self._stored(atoms)), saturated)
-        return end.whole().log_shares + end.whole().log_density, spent
+        return end.whole().log_group + end.whole().log_within, spent
 
 
 class WithinGroups(Partitioned):
@@ -182,19 +215,19 @@ class WithinGroups(Partitioned):
     def _flaw(self, atoms: Atoms) -> Array:
         return grouping.any_outside(atoms, self.groups, self.num_groups)
 
-    def _stored(self, atoms: Atoms) -> Stored[Rows]:
-        return Stored(Rows(atoms, spread_like(self.groups, atoms.losses)), atoms.axis_name)
+    def _stored(self, atoms: Atoms) -> Stored[GroupedAtoms]:
+        return Stored(GroupedAtoms(atoms, spread_like(self.groups, atoms.losses)), atoms.axis_name)
 
-    def _streamed(self, atoms: Atoms, summary: Summary) -> Stream[Rows]:
+    def _streamed(self, atoms: Atoms, summary: Summary) -> Grouped:
         groups = spread_like(self.groups, atoms.losses)
         blocks = stream_of(atoms, groups, width=8, least=8 * self.num_groups)
-        return blocks.map(lambda block: Rows(summary.standard(block[0]), block[1]))
+        return blocks.map(lambda block: GroupedAtoms(summary.standard(block[0]), block[1]))
 
-    def _by_group(self, rows: Stream[Rows], terms: Terms, how: Reducer) -> list[Array]:
+    def _by_group(self, rows: Grouped, terms: GroupTerms, how: Reducer) -> list[Array]:
         reduce = grouping.group_sums if how is SUM else grouping.group_maxima
         return rows.reduce(
             lambda r: [reduce(term, r.groups, self.num_groups, None) for term in terms(r)], how
         )
 
-    def _look_up(self, table: Array, rows: Rows) -> Array:
+    def _look_up(self, table: Array, rows: GroupedAtoms) -> Array:
         return rows.atoms.only_live(grouping.spread(table, rows.groups))

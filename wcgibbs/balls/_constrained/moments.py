@@ -130,8 +130,8 @@ class Moments(Smooth):
         by_t = means[:1] - (radius + log_partition) / (1 + shifts[0])
         return jnp.concatenate([by_t, means[1:]]) / (frame.t * (1 + shifts[0]))
 
-    def _log_density(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
-        return self._exponent(atoms, frame, shifts)[0]
+    def _log_weights_at(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
+        return atoms.log_masses() + self._exponent(atoms, frame, shifts)[0]
 
     def _at_end(self, atoms: Atoms, frame: _Frame, saturated: Array) -> tuple[Array, Array]:
         """At saturation the tilt only marks which atoms keep mass; the targets set how much."""

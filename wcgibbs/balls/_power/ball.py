@@ -184,7 +184,9 @@ class Power(Smooth):
         noise = 8 * eps * (raw + correction + jnp.sqrt(abs(raw))) * per_mass
         centre, remainder = frame.centre(m)
         # A density that needs a higher peak than the base can hold spends more than any radius.
-        beyond = (frame.log_peak == highest) & (highest < summary.surprise) & (log_mass < -eps**0.5)
+        beyond = (
+            (frame.log_peak == highest) & (highest < summary.surprise) & (log_mass < -(eps**0.5))
+        )
         frame = frame._replace(log_peak=log_peak, elasticity=elasticity)
         return Candidate(
             frame,
@@ -249,18 +251,20 @@ class Power(Smooth):
         log_factor, log_norm = self._log_factors(atoms, radius, base)
         return moved + self._m / frame.slope(self._m) * jnp.expm1(log_factor + log_norm)
 
-    def _log_density(self, atoms: Atoms, radius: Array, frame: Frame, shifts: Array) -> Array:
+    def _log_weights_at(self, atoms: Atoms, radius: Array, frame: Frame, shifts: Array) -> Array:
         base, _ = self._shifted(atoms, frame, shifts)
-        log_density = base.above_cutoff(self._m * base.log(), -jnp.inf)
+        log_weights = atoms.log_masses() + base.above_cutoff(self._m * base.log(), -jnp.inf)
         if not self._can_pin:
-            return log_density
+            return log_weights
         # Scaled as the dual's gradient is, so that what they lack of 1 belongs to the pinned loss.
         log_factor, log_norm = self._log_factors(atoms, radius, base)
-        log_density += log_factor - self._m * log_norm
+        log_weights += log_factor - self._m * log_norm
         on_pin = atoms.losses == frame.pin
-        others = atoms.log_total(jnp.where(on_pin, -jnp.inf, atoms.log_masses() + log_density))
-        left = safe_log(jnp.maximum(-jnp.expm1(others), 0)) + atoms.given(on_pin)[1]
-        return jnp.where(on_pin, jnp.minimum(left, 0) if self._k > 1 else left, log_density)
+        others = atoms.log_total(jnp.where(on_pin, -jnp.inf, log_weights))
+        left = safe_log(jnp.maximum(-jnp.expm1(others), 0)) + atoms.given(on_pin)[0]
+        if self._k > 1:  # The density is least at the cutoff, so anything above 1 is rounding.
+            left = jnp.minimum(left, atoms.log_masses())
+        return jnp.where(on_pin, left, log_weights)
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
         def on_bins(binned: Binned) -> FindRoot:

@@ -14,19 +14,42 @@ from wcgibbs._backend.placement import total
 from wcgibbs._backend.reducers import SUM, Reducer
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero, log_sum_exp, snap
-from wcgibbs._core.stream import Stream
-from wcgibbs.balls._constrained.groups import Partitioned, Rows, Terms
+from wcgibbs._core.pytree import select
+from wcgibbs._solve.regimes import Span
+from wcgibbs._solve.search import Root
+from wcgibbs.balls._constrained.groups import (
+    Grouped,
+    GroupedAtoms,
+    GroupTerms,
+    Partitioned,
+    Temperature,
+)
+from wcgibbs.balls._smooth import misses
 
 
 class WithinRows(Partitioned):
-    def _by_group(self, rows: Stream[Rows], terms: Terms, how: Reducer) -> list[Array]:
+    def _by_group(self, rows: Grouped, terms: GroupTerms, how: Reducer) -> list[Array]:
         values = terms(rows.whole())
         if how is SUM:
             return [each.sum(-1, keepdims=True) for each in values]
         return [lax.stop_gradient(each).max(-1, keepdims=True) for each in values]
 
-    def _look_up(self, table: Array, rows: Rows) -> Array:
+    def _look_up(self, table: Array, rows: GroupedAtoms) -> Array:
         return rows.atoms.only_live(table)
+
+    def _find_root(self, atoms: Atoms, span: Span, radius: Array) -> Root:
+        """Searches twice if it must: for a coarse inverse temperature, and for a small addition.
+
+        With a small epsilon, a row changes its candidate between two neighbouring floats.
+        """
+        root = super()._find_root(atoms, span, radius)
+        t = root.point.frame.t
+        margin = 32 * jnp.finfo(t.dtype).eps * t
+        needed = (root.steps > 0) & root.found & misses(root.point, radius, 2) & ~root.point.last
+        finer = self._search(atoms, span, radius, margin, Temperature(margin, t - margin), needed)
+        root = root._replace(point=root.point._replace(frame=Temperature(t, jnp.zeros_like(t))))
+        better = needed & finer.found & ~misses(finer.point, radius, 2)
+        return select(better, finer._replace(steps=root.steps + finer.steps), root)
 
 
 def as_kl_problem(pairs: Atoms, costs: Array, gamma: Array, epsilon: Array) -> tuple[Atoms, Array]:
