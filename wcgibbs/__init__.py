@@ -31,7 +31,12 @@ if not _cli.is_starting():
     from wcgibbs._measures.transport import wasserstein
     from wcgibbs._worst_case.projection import Projection, project
     from wcgibbs._worst_case.radii import gamma_for_confidence, gamma_for_share
-    from wcgibbs._worst_case.risks import group_worst_case_risk, tilted_risk, worst_case_risk
+    from wcgibbs._worst_case.risks import (
+        best_case_risk,
+        group_worst_case_risk,
+        tilted_risk,
+        worst_case_risk,
+    )
     from wcgibbs._worst_case.solutions import (
         RiskCurve,
         WorstCase,
@@ -70,6 +75,7 @@ __all__ = [
     "attribute_gap",
     "audit",
     "balls",
+    "best_case_risk",
     "bounds",
     "breaking_gamma",
     "compare_models",

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import optimize, special
 
@@ -63,6 +64,16 @@ def total_variation(losses, p, gamma):
     return largest_share(losses, p, 1 - moved) + moved * top / top.sum()
 
 
+def spectral(distort):
+    def solve(losses, p, gamma):
+        _, tie = np.unique(-losses, return_inverse=True)
+        masses = np.bincount(tie, p)
+        levels = distort(np.cumsum(masses)[:-1].clip(0, 1), gamma)
+        return p * (np.diff(levels, prepend=0, append=1) / masses)[tie]
+
+    return solve
+
+
 def within_groups(losses, p, gamma, groups):
     def path(t):
         q = np.zeros_like(p)
@@ -100,6 +111,15 @@ class Scaled(balls.FDivergence):
         return scores / (1 - 2 * scores / self.unit)
 
 
+class Tail(balls.Distortion):
+    """CVaR at `pace` times the radius, as a user would define it."""
+
+    pace: float
+
+    def distort(self, share, gamma):
+        return jnp.minimum(share * jnp.exp(self.pace * gamma), 1)
+
+
 def groups_for(size):
     return np.arange(size) % 3
 
@@ -135,6 +155,8 @@ KINDS = {
     "TotalVariation": plain(balls.TotalVariation(), total_variation, "total_variation"),
     "CVaR": plain(balls.CVaR(), cvar, "cvar"),
     "FDivergence": plain(Scaled(1.0), hellinger, "hellinger"),
+    "Distortion": plain(Tail(1.0), cvar, "cvar"),
+    "Wang": plain(balls.Wang(), spectral(lambda s, gamma: special.ndtr(special.ndtri(s) + gamma))),
     "WithinGroups": Kind(
         lambda size: balls.WithinGroups(groups_for(size), NUM_GROUPS),
         lambda x, p, gamma, at: within_groups(x, p, gamma, groups_for(at.max() + 1)[at]),

@@ -54,6 +54,15 @@ class Atoms:
             return dataclasses.replace(self, weights=jnp.where(kept, self.weights, 0))
         return dataclasses.replace(self, mask=kept if self.mask is None else kept & self.mask)
 
+    def with_mask_in_weights(self) -> "Atoms":
+        """Gives masked atoms a weight of 0. Every other method ignores a mask beside weights."""
+        if self.mask is None or not self.weighted:
+            return self
+        return dataclasses.replace(self.only(self.mask), mask=None)
+
+    def without_minus_inf(self) -> "Atoms":
+        return self.only(self.losses != -jnp.inf)
+
     def masses(self, log_unit: Array) -> Array:
         """Each atom's mass in units of `exp(log_unit)`; equal masses are each 1."""
         if self.log_weights is not None:

@@ -39,7 +39,7 @@ def pytree_dataclass(cls: type[T]) -> type[T]:
 
     def flatten(instance: T) -> tuple[list[Any], tuple[Any, ...]]:
         values = vars(instance)
-        return [values[name] for name in leaves], tuple(values[name] for name in fixed)
+        return [values[name] for name in leaves], tuple(getattr(instance, name) for name in fixed)
 
     def flatten_with_keys(instance: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         children, structure = flatten(instance)

@@ -51,7 +51,7 @@ class Status(enum.IntEnum):
 
 _ADVICE = {
     Status.INFEASIBLE: "the ball is empty: give the reference some mass, and use a gamma of at "
-    "least -log(mass)",
+    "least -log(mass). A Distortion must be concave, and rise to 1",
     Status.NONFINITE: "an input is NaN, a weight is negative or a loss is infinite: mend those "
     "entries or give them no mass",
     Status.MAX_STEPS: "the solver gave up: use float64, or losses that span fewer orders of "

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._core.status import Status
-from wcgibbs._solve.regimes import Solution, Span, is_failure
+from wcgibbs._solve.regimes import Solution, Span, trusted_risk
 from wcgibbs._solve.search import Probe, ceiling_of, logit_step, search, toward
 
 
@@ -21,15 +21,20 @@ def search_radius(solve: Callable[[Array], Solution], span: Span, risk: Array) -
         shortfall, slope = risk - reached, solution.beta * summary.inverse_scale * excess
         step = logit_step(reached - span.lowest, span.highest - reached, shortfall, slope)
         saturated = solution.status == Status.SATURATED
-        failed = is_failure(solution.status) | (solution.status == Status.MAX_STEPS)
+        failed = ~jnp.isfinite(trusted_risk(solution.risk, solution.status))
         # A last Newton step squares the error that is left.
         close = ~saturated & ((abs(step) < info.eps**0.75) | (abs(shortfall) <= noise))
         radius = span.least + excess * jnp.exp(jnp.where(abs(step) < 0.1, step, 0))
-        radius = jnp.where(saturated, jnp.where(shortfall > noise, jnp.inf, solution.spent), radius)
-        found = close | failed | (saturated & (shortfall >= 0))
-        return Probe(jnp.where(failed, jnp.nan, radius), toward(step, shortfall), found)
+        # A ball that does not know where it saturates leaves that radius to bisection.
+        known = ~jnp.isnan(solution.spent)
+        at_end = jnp.where(known, solution.spent, span.least + excess)
+        radius = jnp.where(saturated, jnp.where(shortfall > noise, jnp.inf, at_end), radius)
+        found = close | failed | (saturated & jnp.where(known, shortfall >= 0, shortfall > noise))
+        step = jnp.where(saturated, -jnp.inf, toward(step, shortfall))
+        return Probe(jnp.where(failed, jnp.nan, radius), step, found)
 
     gaussian = (risk - span.lowest) ** 2 / (2 * summary.variance)
     guess = jnp.where(risk >= span.highest, ceiling_of(risk.dtype), jnp.fmin(gaussian, 0.5))
     root = search(probe, span.least, guess, None, risk > span.lowest)
-    return jnp.where(root.found, root.point, jnp.nan)
+    endless = (span.limit == jnp.inf) & (risk >= span.highest)  # The risk only tends to its bound.
+    return jnp.where(endless, jnp.inf, jnp.where(root.found, root.point, jnp.nan))

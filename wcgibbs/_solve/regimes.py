@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._core.pytree import PyTree
-from wcgibbs._core.status import Status, first_status
+from wcgibbs._core.status import Status, first_status, nan_unless
 from wcgibbs._solve.summary import Summary
 
 
@@ -50,6 +50,16 @@ def classify(span: Span, radius: Array) -> Array:
 def is_failure(status: Array) -> Array:
     """Whether there is no measure to report, not even a last attempt."""
     return (status == Status.INFEASIBLE) | (status == Status.NONFINITE)
+
+
+def trusted_risk(risk: Array, status: Array) -> Array:
+    """A solver's risk, or NaN if it cannot be trusted. Every bare array goes through this.
+
+    An answer's risk can be trusted, and so can an infinite one that an infinite loss causes. An
+    `INACCURATE` solver keeps its risk only if that is right, although beta or the weights are not.
+    That leaves `MAX_STEPS`, whose risk is just the last attempt.
+    """
+    return nan_unless(status != Status.MAX_STEPS, risk)
 
 
 def unscaled_risk(span: Span, radius: Array, status: Array, risk: Array) -> Array:

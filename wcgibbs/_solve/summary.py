@@ -38,6 +38,7 @@ class Summary(NamedTuple):
     third: Array  # The third central moment.
     surprise: Array  # -log P(loss = top).
     extremes: tuple[Array, Array]  # The largest and the smallest loss, as given.
+    drop_cost: Array  # -log P(loss > -inf), if such atoms are dropped; otherwise 0.
 
     @property
     def origin(self) -> Array:
@@ -61,16 +62,17 @@ def _inverse_scale(top: Array, depth: Array) -> Array:
     return power_of_two(jnp.where(lopsided, third - 2, 0) - size, top.dtype)
 
 
-def summarize(atoms: Atoms) -> Summary:
-    """Reads the atoms twice."""
+def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
+    """Reads the atoms twice. With `dropping`, it describes those whose loss is not -inf."""
     size = float(atoms.losses.size) * (
         1 if atoms.axis_name is None else lax.axis_size(atoms.axis_name)
     )
     shrink = 2.0 ** -math.ceil(math.log2(2 * size))  # Keeps a sum of finite losses finite.
 
     def extremes(atoms: Atoms) -> list[Array]:
-        losses, shrunk = atoms.losses, atoms.only_live(atoms.losses * shrink)
-        ends = [atoms.only_live(losses, -jnp.inf), atoms.only_live(-losses, -jnp.inf)]
+        losses, kept = atoms.losses, atoms.without_minus_inf() if dropping else atoms
+        shrunk = kept.only_live(losses * shrink)
+        ends = [atoms.only_live(losses, -jnp.inf), kept.only_live(-losses, -jnp.inf)]
         if atoms.log_weights is not None:
             sound = atoms.log_weights < jnp.inf
             return [*ends, jnp.where(sound, shrunk, jnp.nan), atoms.log_weights]
@@ -87,12 +89,14 @@ def summarize(atoms: Atoms) -> Summary:
         centre = jnp.clip(0, -depth, top) * inverse_scale
     else:
         centre = shrunk * inverse_scale / (shrink * (more[0] if more else size))
+        centre = jnp.clip(centre, -depth * inverse_scale, top * inverse_scale)
     if atoms.log_weights is not None:
         log_unit = more[0]
-        log_top_unit, sums = _sums_of_logs(atoms, top, inverse_scale, centre, log_unit)
+        log_top_unit, sums = _sums_of_logs(atoms, top, inverse_scale, centre, log_unit, dropping)
     else:
         log_unit, log_top_unit = _units_of_weights(more[0]) if atoms.weighted else (zero, zero)
-        sums = _sums(atoms, top, inverse_scale, centre, log_unit, log_top_unit)
+        sums = _sums(atoms, top, inverse_scale, centre, log_unit, log_top_unit, dropping)
+    dropped = sums.pop() if dropping else zero
     top_mass, rest, *sums = sums
     on_top = top_mass * jnp.exp(log_top_unit - log_unit)
     if atoms.weighted:
@@ -101,12 +105,16 @@ def summarize(atoms: Atoms) -> Summary:
         surprise = jnp.where(odds < jnp.inf, jnp.log1p(odds), log_odds + (log_unit - log_top_unit))
     else:
         mass, surprise = more[0] if more else zero + size, jnp.log1p(rest / top_mass)
+        mass = jnp.where(dropped > 0, rest + top_mass, mass)
+    empty = (top == -jnp.inf) & (depth == -jnp.inf)
+    drop_cost = jnp.where(dropped > 0, jnp.where(empty, jnp.inf, jnp.log1p(dropped / mass)), 0)
+    underflowed = (drop_cost == jnp.inf) & ~empty
     height = top * inverse_scale - centre
     m1, m2, m3 = ((x + on_top * height**k) * (1 / mass) for k, x in enumerate(sums, 1))
     variance, third = variance_and_third(m1, m2, m3)
     return Summary(
-        flaw=jnp.where(jnp.isfinite(shrunk), 0, shrunk),
-        empty=(top == -jnp.inf) & (depth == -jnp.inf),
+        flaw=jnp.where(jnp.isfinite(shrunk), jnp.where(underflowed, jnp.nan, 0), shrunk),
+        empty=empty,
         log_unit=log_unit,
         mass=mass,
         inverse_scale=inverse_scale,
@@ -117,6 +125,7 @@ def summarize(atoms: Atoms) -> Summary:
         third=third,
         surprise=surprise,
         extremes=(top, -depth),
+        drop_cost=drop_cost,
     )
 
 
@@ -127,10 +136,12 @@ def _sums(
     centre: Array,
     log_unit: Array,
     log_top_unit: Array,
+    dropping: bool,
 ) -> list[Array]:
     """The top atoms' mass, in a unit of its own; the mass of the rest; and their three moments.
 
-    With log-weights, the largest of the top atoms' follows.
+    With `dropping`, the mass at a loss of -inf follows. With log-weights, the largest log-weight
+    of the top atoms comes last.
     """
 
     def terms(atoms: Atoms) -> list[Array]:
@@ -142,15 +153,19 @@ def _sums(
             heaviest = [jnp.where(on_top, atoms.log_weights, -jnp.inf)]
         # A comparison that is used twice can be stored whole by XLA on GPU (jax 0.11.2).
         rest, x = jnp.where(atoms.losses < top, masses, 0), atoms.deviations(inverse_scale, centre)
+        dropped = []
+        if dropping:
+            dropped = [jnp.where(atoms.losses == -jnp.inf, masses, 0)]
+            rest, x = jnp.where(x > -jnp.inf, rest, 0), jnp.maximum(x, jnp.finfo(x.dtype).min)
         powers = itertools.accumulate([rest, x, x, x], lax.mul)
-        return [jnp.where(on_top, own, 0), *powers, *heaviest]
+        return [jnp.where(on_top, own, 0), *powers, *dropped, *heaviest]
 
     extra = [] if atoms.log_weights is None else [MAX]
-    return fold(terms, atoms, [SUM] * 5 + extra, atoms.axis_name)
+    return fold(terms, atoms, [SUM] * (5 + dropping) + extra, atoms.axis_name)
 
 
 def _sums_of_logs(
-    atoms: Atoms, top: Array, inverse_scale: Array, centre: Array, log_unit: Array
+    atoms: Atoms, top: Array, inverse_scale: Array, centre: Array, log_unit: Array, dropping: bool
 ) -> tuple[Array, list[Array]]:
     """Log-weights can span any range. If the top atoms prove too light, the pass is made again."""
     State = tuple[Array, Array, list[Array]]
@@ -160,12 +175,12 @@ def _sums_of_logs(
         # Tied to the loop, or XLA hoists what does not change out of it and stores it whole.
         tie = jnp.where(log_top_unit == jnp.inf, jnp.nan, 0).astype(top.dtype)
         tied = top + tie, inverse_scale + tie
-        *sums, heaviest = _sums(atoms, *tied, centre, log_unit, log_top_unit)
+        *sums, heaviest = _sums(atoms, *tied, centre, log_unit, log_top_unit, dropping)
         again = (heaviest > -jnp.inf) & (heaviest < log_top_unit - _TOO_LIGHT)
         return again, jnp.where(again, heaviest, log_top_unit), sums
 
     zero = jnp.zeros_like(top + log_unit)  # Every carry must vary over the same mapped axes.
-    start = zero == 0, log_unit + zero, [zero] * 5
+    start = zero == 0, log_unit + zero, [zero] * (5 + dropping)
     return lax.while_loop(lambda state: state[0], attempt, start)[1:]
 
 

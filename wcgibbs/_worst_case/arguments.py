@@ -15,8 +15,10 @@ from wcgibbs._measures.measure import (
     is_built_even,
     rounding_of,
 )
+from wcgibbs._worst_case.driver import include_unseen
 from wcgibbs.balls import KL, Ball
 
+_include_unseen = jax.jit(include_unseen)
 _is_even = jax.jit(Atoms.is_even_probability)
 
 
@@ -26,12 +28,22 @@ def as_ball(ball: Ball | None, shape: tuple[int, ...], padded: bool = False) -> 
         return KL()
     if not isinstance(ball, Ball):
         raise ValueError(f"ball must be one of wcgibbs.balls, such as balls.CVaR(); got {ball!r}")
+    if type(ball)._solve is Ball._solve:
+        raise ValueError(
+            f"{ball._name} does not say which measures it holds: to define a ball, subclass "
+            "balls.FDivergence or balls.Distortion, not balls.Ball"
+        )
     ball._check(shape, padded)
     return ball
 
 
 def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball, Atoms]:
-    atoms = as_atoms(as_measure(reference, "reference"), loss)
+    reference = as_measure(reference, "reference")
+    unseen = isinstance(ball, Ball) and ball._counts_unseen
+    # A loss function is otherwise not called on points that have no mass.
+    atoms = as_atoms(
+        reference, jax.vmap(loss)(reference.points) if unseen and callable(loss) else loss
+    )
     atoms = dataclasses.replace(atoms, absolute=True, rounding=rounding_of(reference))
     # Equal weights need not be read. If they came in traced, the solver sees that for itself.
     even, concrete = is_built_even(reference), is_concrete(atoms.log_weights)
@@ -43,7 +55,7 @@ def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball,
         return ball, Atoms(atoms.losses)
     if not ball._any_mass:
         as_probability(reference, f"the reference of {ball._name}")
-    return ball, atoms
+    return ball, _include_unseen(atoms) if unseen else atoms
 
 
 def may_be_heavy(reference: Measure) -> bool:

@@ -4,6 +4,7 @@ That is batching under `vmap`, the attachment of derivative rules, and the handl
 whose mass is not 1. A ball itself sees only normalised atoms and a radius.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,46 +15,86 @@ from jax import Array, lax
 from wcgibbs._backend import tuning
 from wcgibbs._backend.derivative import with_derivative
 from wcgibbs._backend.lanes import in_any_lane
-from wcgibbs._backend.placement import needs_plain_form
+from wcgibbs._backend.placement import largest, needs_plain_form, total
 from wcgibbs._core.atoms import Atoms
-from wcgibbs._core.logspace import snap
-from wcgibbs._core.status import Status, nan_unless
+from wcgibbs._core.divergence import kl_density
+from wcgibbs._core.logspace import finite_or_zero, snap
+from wcgibbs._core.status import Status, first_status, is_answer, nan_unless
 from wcgibbs._solve.batching import batched
-from wcgibbs._solve.regimes import Solution, is_failure
+from wcgibbs._solve.regimes import Solution, is_failure, trusted_risk
 from wcgibbs._solve.summary import Summary, summarize
 from wcgibbs._solve.tangents import by_radius
 from wcgibbs.balls import Ball
 
+Problem = tuple[Ball, Atoms, Array]
+"""A ball, the atoms at its centre, and its radius."""
+
+
+# An unseen atom gets this log-weight, relative to the heaviest atom. It is then an atom with mass,
+# but its weight is exactly 0 in every sum, in float64 too.
+_UNSEEN = -1000.0
+
+
+def include_unseen(atoms: Atoms, everywhere: bool = False) -> Atoms:
+    """Lets the atoms of weight 0 gain mass, unless `atoms.mask` excludes them.
+
+    Only those whose loss exceeds all the others can matter, so the rest are left without mass
+    unless `everywhere` is set.
+    """
+    if not atoms.weighted:
+        return atoms
+    seen = atoms.with_mask_in_weights()
+    log_weights = seen.log_masses()
+    unseen = (log_weights == -jnp.inf) & (everywhere | ~(atoms.losses <= seen.extremes()[0]))
+    unseen = unseen if atoms.mask is None else unseen & atoms.mask
+    lifted = jnp.where(unseen, largest(log_weights, atoms.axis_name) + _UNSEEN, log_weights)
+    return dataclasses.replace(seen, log_weights=lifted, weights=None)
+
 
 def solve(ball: Ball, atoms: Atoms, gamma: Array) -> Solution:
     """The worst case at a scalar `gamma` or a vector of them, with every field differentiable."""
-    problem = ball, atoms, gamma.astype(atoms.losses.dtype)
-    return with_derivative(_solution_rule, batched(_sweep, *problem), problem)
+    solution, problem = _solved(ball, atoms, gamma)
+    return with_derivative(_solution_rule, solution, problem)
 
 
 def solve_for_risk(ball: Ball, atoms: Atoms, gamma: Array) -> Array:
-    """The worst-case risk alone: NaN if the solver gave up."""
-    problem = ball, atoms, gamma.astype(atoms.losses.dtype)
-    solution = batched(_sweep, *problem)
+    """The worst-case risk alone, or NaN if it cannot be trusted."""
+    solution, problem = _solved(ball, atoms, gamma)
     risk = with_derivative(_risk_rule, solution.risk, (problem, solution))
-    return nan_unless(solution.status != Status.MAX_STEPS, risk)
+    return trusted_risk(risk, solution.status)
 
 
 def log_weights_of(ball: Ball, atoms: Atoms, gamma: Array, solution: Solution) -> Array:
     """The worst case's log-weights, up to a constant; all NaN for a failure."""
-    log_weights = ball._log_weights(atoms, gamma.astype(atoms.losses.dtype), solution)
+    log_weights = ball._log_weights(*_problem(ball, atoms, gamma)[1:], solution)
+    if ball._counts_unseen:
+        log_weights = _without_unseen(log_weights)
     return nan_unless(~is_failure(solution.status), log_weights)
+
+
+def kl_of(ball: Ball, atoms: Atoms, solution: Solution, log_weights: Array) -> Array:
+    """The KL of the worst case, whose normalised `log_weights` are given, from the atoms."""
+    if ball._any_mass:  # The radius is that KL.
+        if atoms.absolute:
+            return solution.spent - snap(solution.log_mass, atoms.rounding)
+        return solution.spent + _drop_cost(atoms)
+    log_shares = _without_unseen(atoms.log_shares()) if ball._counts_unseen else atoms.log_shares()
+    kl = kl_density(log_weights, log_shares).sum()
+    return jnp.where(jnp.isnan(solution.beta), jnp.nan, kl)
 
 
 def least_gamma(ball: Ball, atoms: Atoms, risk: Array) -> Array:
     """The least gamma whose worst-case risk is at least `risk`; inf if there is none."""
-    problem = ball, atoms.relative(), risk.astype(atoms.losses.dtype)
-    fixed_ball, fixed, target = lax.stop_gradient(problem)
+    risk = risk.astype(atoms.losses.dtype)
+    fixed_ball, fixed, target = lax.stop_gradient((ball, atoms.relative(), risk))
     summary = _summarize(fixed_ball, fixed)
     span = fixed_ball._prepare(fixed, summary)
     radius = fixed_ball._least_radius(fixed, span, target * summary.inverse_scale)
     valid = (summary.flaw == 0) & ~summary.empty & ~jnp.isnan(target) & jnp.isfinite(span.least)
+    problem = ball, (atoms.without_minus_inf() if ball._any_mass else atoms).relative(), risk
     radius = with_derivative(_inverse_rule, jnp.where(valid, radius, jnp.nan), problem)
+    if ball._any_mass:
+        radius += jnp.where(risk == -jnp.inf, 0, _drop_cost(atoms))
     if not atoms.absolute:
         return radius
     log_mass = snap(atoms.log_mass(), atoms.rounding)
@@ -62,27 +103,71 @@ def least_gamma(ball: Ball, atoms: Atoms, risk: Array) -> Array:
     return radius - jnp.where(radius == jnp.inf, 0, log_mass)
 
 
+def _without_unseen(log_weights: Array) -> Array:
+    return jnp.where(log_weights < 0.8 * _UNSEEN, -jnp.inf, log_weights)
+
+
+def _solved(ball: Ball, atoms: Atoms, gamma: Array) -> tuple[Solution, Problem]:
+    """The solution, which has no derivative yet, and the problem to differentiate it in."""
+    solution = batched(_sweep, ball, atoms, gamma.astype(atoms.losses.dtype))
+    return solution, _problem(ball, atoms, gamma)
+
+
+def _problem(ball: Ball, atoms: Atoms, gamma: Array) -> Problem:
+    """The same problem without the atoms that are dropped for their loss of -inf.
+
+    Only derivatives and weights read it. The solver skips those atoms as it goes, to save a copy.
+    """
+    gamma = gamma.astype(atoms.losses.dtype)
+    if not ball._any_mass:
+        return ball, atoms, gamma
+    # Absolute masses shift the radius by the log of the mass that is kept, which covers the cost.
+    return ball, atoms.without_minus_inf(), gamma if atoms.absolute else gamma - _drop_cost(atoms)
+
+
+def _drop_cost(atoms: Atoms) -> Array:
+    """`Summary.drop_cost` with a derivative, which is exactly 0 if nothing is dropped."""
+    masses = atoms.masses(finite_or_zero(largest(atoms.log_masses(), atoms.axis_name)))
+    is_dropped = atoms.losses == -jnp.inf
+    dropped, kept = (
+        total(jnp.where(side, masses, 0), atoms.axis_name) for side in (is_dropped, ~is_dropped)
+    )
+    return jnp.where(dropped > 0, jnp.log1p(dropped / kept), 0)
+
+
 def _summarize(ball: Ball, atoms: Atoms) -> Summary:
-    summary = summarize(atoms)
+    summary = summarize(atoms, dropping=ball._any_mass)
     return summary._replace(flaw=jnp.where(ball._flaw(atoms), jnp.nan, summary.flaw))
 
 
 def _sweep(ball: Ball, atoms: Atoms, gammas: Array) -> Solution:
-    """One lane at an array of radii. A `Measure` of equal weights need not have them read."""
-
-    def solve_on(atoms: Atoms) -> Solution:
-        summary = _summarize(ball, atoms)
-        radii = _radii(ball, atoms, summary.log_mass, gammas)
-        return ball._sweep(atoms, ball._prepare(atoms, summary), radii)
-
+    """Solves one lane at an array of radii."""
     if not atoms.absolute or atoms.losses.size < tuning.EQUAL_WEIGHTS:
-        return solve_on(atoms)
+        return _solve_lane(ball, atoms, gammas)
 
+    # A long `Measure` often has equal weights, and then the passes need not read them.
     def unweighted() -> Solution:
-        solution = solve_on(Atoms(atoms.losses))
+        solution = _solve_lane(ball, Atoms(atoms.losses), gammas)
         return solution._replace(log_mass=solution.log_mass + atoms.log_masses().max())
 
-    return lax.cond(in_any_lane(~_is_even_ends_first(atoms)), lambda: solve_on(atoms), unweighted)
+    uneven = in_any_lane(~_is_even_ends_first(atoms))
+    return lax.cond(uneven, lambda: _solve_lane(ball, atoms, gammas), unweighted)
+
+
+def _solve_lane(ball: Ball, atoms: Atoms, gammas: Array) -> Solution:
+    summary = _summarize(ball, atoms)
+    cost, eps = summary.drop_cost, jnp.finfo(gammas.dtype).eps
+    radii = _radii(ball, atoms, summary.log_mass + finite_or_zero(cost), gammas)
+    left = snap(radii - cost, 8 * eps * finite_or_zero(cost))
+    solution = ball._sweep(atoms, ball._prepare(atoms, summary), left)
+    # Every measure in a ball too small to drop the losses of -inf has a risk of -inf.
+    stuck = (cost > 0) & (radii >= 0) & ~(left >= 0) & (summary.flaw == 0)
+    status = first_status(
+        (stuck, Status.NONFINITE),
+        (is_answer(solution.status) & ~jnp.isfinite(solution.risk), Status.INACCURATE),
+        (jnp.asarray(True), solution.status),
+    )
+    return solution._replace(risk=jnp.where(stuck, -jnp.inf, solution.risk), status=status)
 
 
 def _is_even_ends_first(atoms: Atoms) -> Array:

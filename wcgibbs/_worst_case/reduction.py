@@ -1,6 +1,7 @@
 """The arguments that make a risk a reduction like `jnp.mean`: weights, a mask and axes."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,12 +17,16 @@ from wcgibbs._inputs.arrays import (
     ArrayLike,
     HostOrDevice,
     as_array,
+    as_floats,
+    as_scalar,
     float_dtype,
     log_of_weights,
     on_host,
 )
+from wcgibbs._inputs.radii import require_not_negative
 
 T = TypeVar("T")
+Shape = tuple[int, ...]
 Axis = int | Sequence[int] | None
 
 
@@ -50,68 +55,146 @@ class Reduction:
     def lane_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[i] for i in sorted(self.axes))
 
-    def broadcastable(
-        self, array: HostOrDevice, name: str, along_axes: bool = True
-    ) -> HostOrDevice:
-        """`array` with the losses' rank. With `along_axes` it may have the reduced axes' shape."""
-        shape, axes = self.shape, self.axes
-        if along_axes and self.kept and array.shape == tuple(shape[i] for i in axes):
-            spread = [size if i in axes else 1 for i, size in enumerate(shape)]
-            return array.transpose(np.argsort(axes)).reshape(spread)
-        pairs = zip(array.shape[::-1], shape[::-1], strict=False)
-        if array.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
-            raise ValueError(
-                f"{name} must broadcast to the losses' shape {shape}; got {array.shape}"
-            )
-        return array
+    def lies_along_axes(self, array: HostOrDevice, name: str) -> bool:
+        """Whether it has the shape of the reduced axes. A mask only ever broadcasts."""
+        along = tuple(self.shape[i] for i in self.axes)
+        return name != "where" and bool(self.kept) and array.shape == along
 
-    def map(self, function: Callable[[Any], T], arrays: Any) -> T:
-        """`function` of each lane of `arrays`, whose shapes begin with the losses'."""
+    def aligned(self, array: HostOrDevice, name: str) -> HostOrDevice:
+        """`array` in a shape that broadcasts to the losses'."""
+        if not self.lies_along_axes(array, name):
+            _joint_shape({name: array.shape, "losses": self.shape})
+            return array
+        spread = [size if i in self.axes else 1 for i, size in enumerate(self.shape)]
+        return array.transpose(np.argsort(self.axes)).reshape(spread)
+
+    def map(self, function: Callable[[Any, Array], T], arrays: Any, parameter: Array) -> T:
+        """`function(lane, parameter)` for each lane of `arrays`, whose shapes begin as the losses'.
+
+        The parameter, such as the radius, broadcasts against the lanes.
+        """
+        lanes = np.array([self.shape[i] for i in self.kept], int)
+        shape = np.broadcast_shapes(tuple(lanes), parameter.shape)
+        # Along these axes of the result only the parameter varies, so they share a sweep.
+        swept = np.pad(lanes, (len(shape) - len(lanes), 0), constant_values=-1) != shape
 
         def lanes_first(x: Array) -> Array:
-            return x.transpose(*self.kept, *sorted(self.axes), *range(len(self.shape), x.ndim))
+            x = x.transpose(*self.kept, *sorted(self.axes), *range(len(self.shape), x.ndim))
+            return x.squeeze(np.flatnonzero(swept[len(shape) - len(lanes) :]))
 
-        for _ in self.kept:
-            function = jax.vmap(function)
+        arrays = jax.tree.map(lanes_first, arrays)
+        if parameter.ndim:
+            first = jax.tree.leaves(arrays)[0]
+            # `vmap` wants a mapped axis to be sharded alike in all of its arguments.
+            blank = jnp.zeros_like(first).sum(range(int((~swept).sum()), first.ndim))
+            parameter = spread_like(parameter, jnp.expand_dims(blank, np.flatnonzero(swept)))
+        for only_parameter in swept[::-1]:
+            function = jax.vmap(
+                function, (None if only_parameter else 0, 0 if parameter.ndim else None)
+            )
         with in_mesh_of(arrays):
-            return function(jax.tree.map(lanes_first, arrays))
+            return function(arrays, parameter)
+
+    def per_lane(self, value: ArrayLike, name: str, axis: Axis) -> HostOrDevice:
+        """A parameter such as gamma: a scalar or, with `axis`, an array for `map`."""
+        array, lanes = as_array(value, name), tuple(self.shape[i] for i in self.kept)
+        if axis is None or not array.ndim:
+            return as_scalar(array, name)
+        _joint_shape({name: array.shape, "the axes that are kept": lanes})
+        return as_floats(array.astype(np.float64), name) if on_host(array) else array
+
+    def radii(self, gamma: ArrayLike, axis: Axis) -> HostOrDevice:
+        return require_not_negative(self.per_lane(gamma, "gamma", axis), "gamma")
 
 
 def gather_atoms(
     losses: HostOrDevice,
-    weights: ArrayLike | None,
-    where: ArrayLike | None,
-    reduction: Reduction,
+    shape: tuple[int, ...],
+    axis: Axis,
     axis_name: AxisName,
-) -> Atoms:
-    """Checks the weights and the mask, which are not yet broadcast."""
-    atoms = Atoms(losses, axis_name=tuple(axis_name) if isinstance(axis_name, list) else axis_name)
-    if weights is not None:
-        weights = reduction.broadcastable(as_array(weights, "weights"), "weights")
-        if on_host(weights):  # In logs, which hold any ratio of float64 weights.
-            log_weights = log_of_weights(weights, "weights", losses.dtype, axis_name is not None)
-            atoms = dataclasses.replace(atoms, log_weights=log_weights)
-        else:
-            dtype = float_dtype(losses, weights)
-            atoms = dataclasses.replace(
-                atoms, losses=losses.astype(dtype), weights=weights.astype(dtype)
+    **given: ArrayLike | None,
+) -> tuple[Atoms, Reduction]:
+    """Checks the arguments of a risk function. The arrays of the result are not yet broadcast.
+
+    Args:
+        losses: As floats.
+        shape: Their shape, less any axis of candidates.
+        axis: The axes to reduce.
+        axis_name: A named axis to reduce across as well.
+        **given: `weights`, `log_weights`, `where`, and any other array that has an entry a loss.
+    """
+    arrays = {name: as_array(value, name) for name, value in given.items() if value is not None}
+    if {"weights", "log_weights"} <= arrays.keys():
+        raise ValueError("pass weights or log_weights, not both")
+    reduction = Reduction.of(_shape_with(shape, arrays, axis), axis)
+    arrays = {name: reduction.aligned(array, name) for name, array in arrays.items()}
+    weights, log_weights, mask = map(arrays.get, ("weights", "log_weights", "where"))
+    if mask is not None and jnp.issubdtype(mask.dtype, jnp.floating):
+        raise ValueError(f"where must be boolean or integer; got dtype {mask.dtype}")
+    if weights is not None and on_host(weights):  # Logs hold any ratio of float64 weights.
+        log_weights = log_of_weights(weights, "weights", losses.dtype, axis_name is not None)
+        weights = None
+    elif log_weights is not None and on_host(log_weights):
+        log_weights = _centred(log_weights, reduction, axis_name).astype(losses.dtype)
+    dtype = float_dtype(losses, weights, log_weights)
+    losses, weights, log_weights = (
+        None if x is None else x.astype(dtype) for x in (losses, weights, log_weights)
+    )
+    mask = None if mask is None else mask.astype(bool)
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    return Atoms(losses, log_weights, mask, axis_name, weights=weights), reduction
+
+
+def broadcast(atoms: Atoms, reduction: Reduction) -> Atoms:
+    """Gives the losses, the weights and the mask one shape and one sharding."""
+    losses = atoms.losses
+    if losses.shape != reduction.shape:
+        for other in jax.tree.leaves(atoms):
+            losses = spread_like(losses, jnp.expand_dims(other, range(losses.ndim - other.ndim)))
+        losses = jnp.broadcast_to(losses, reduction.shape)
+    return jax.tree.map(lambda x: losses if x is atoms.losses else spread_like(x, losses), atoms)
+
+
+def _shape_with(shape: Shape, arrays: dict[str, HostOrDevice], axis: Axis) -> Shape:
+    """The losses' shape, broadcast against the arrays that do not lie along the reduced axes."""
+    try:
+        own = Reduction.of(shape, axis)
+        arrays = {name: x for name, x in arrays.items() if not own.lies_along_axes(x, name)}
+    except ValueError:  # The axis may fit the broadcast shape.
+        pass
+    joint = _joint_shape({name: x.shape for name, x in arrays.items()} | {"losses": shape})
+    for name, array in arrays.items():
+        if (
+            axis is None
+            and array.size == math.prod(shape) < math.prod(joint)
+            and (np.broadcast_shapes(array.shape, shape) == joint)
+        ):
+            raise ValueError(
+                f"{name} must broadcast to the losses' shape {shape}; got {array.shape}, which "
+                "would pair every entry with every loss: reshape one of the two"
             )
-    if where is not None:
-        where = as_array(where, "where")
-        if where.dtype != bool:
-            raise ValueError(f"where must be boolean; got dtype {where.dtype}")
-        where = reduction.broadcastable(where, "where", along_axes=False)
-    return dataclasses.replace(atoms, mask=where)
+    return joint
 
 
-def broadcast(atoms: Atoms) -> Atoms:
-    """Spreads the weights and the mask like the losses, and folds the mask into the weights."""
-    atoms = jax.tree.map(lambda x: x if x is atoms.losses else spread_like(x, atoms.losses), atoms)
-    if atoms.mask is None or not atoms.weighted:
-        return atoms
-    if atoms.weights is not None:
-        return dataclasses.replace(
-            atoms, weights=jnp.where(atoms.mask, atoms.weights, 0), mask=None
-        )
-    log_weights = jnp.where(atoms.mask, atoms.log_masses(), -jnp.inf)
-    return dataclasses.replace(atoms, log_weights=log_weights, mask=None)
+def _joint_shape(shapes: dict[str, Shape]) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        *names, last = shapes
+        raise ValueError(
+            f"{' and '.join(names)} must broadcast against {last}; got shapes "
+            + " and ".join(map(str, shapes.values()))
+        ) from None
+
+
+def _centred(log_weights: np.ndarray, reduction: Reduction, axis_name: AxisName) -> np.ndarray:
+    """Each lane's log-weights less their largest, so that narrowing to float32 loses nothing."""
+    bad = ~(log_weights < np.inf)
+    if bad.any():
+        raise ValueError(f"log_weights must not be NaN or inf; got {log_weights[bad][0]}")
+    if axis_name is None and not (log_weights > -np.inf).any():
+        raise ValueError("log_weights must not all be -inf")
+    rank = len(reduction.shape)
+    log_weights = np.array(log_weights, np.float64, ndmin=rank)
+    peaks = log_weights.max(reduction.axes, keepdims=True)
+    return log_weights - np.where(peaks > -np.inf, peaks, 0)

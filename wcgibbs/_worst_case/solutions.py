@@ -6,19 +6,17 @@ import dataclasses
 from typing import Annotated
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from wcgibbs._core import divergence
 from wcgibbs._core.atoms import Atoms
-from wcgibbs._core.logspace import log_normalize, snap
+from wcgibbs._core.logspace import log_normalize
 from wcgibbs._core.pytree import assemble, pytree_dataclass
 from wcgibbs._core.status import Checked
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar
 from wcgibbs._inputs.radii import as_gamma, as_gammas
 from wcgibbs._measures.measure import Loss, Measure, reweighted
 from wcgibbs._worst_case.arguments import as_problem, may_be_heavy
-from wcgibbs._worst_case.driver import least_gamma, log_weights_of, solve
+from wcgibbs._worst_case.driver import kl_of, least_gamma, log_weights_of, solve
 from wcgibbs.balls import KL, Ball
 
 
@@ -115,11 +113,7 @@ def worst_case_of(atoms: Atoms, gamma: Array, ball: Ball | None = None) -> Worst
     ball = KL() if ball is None else ball
     solution = solve(ball, atoms, gamma)
     log_weights = log_normalize(log_weights_of(ball, atoms, gamma, solution))
-    if ball._any_mass:
-        kl = solution.spent - (snap(solution.log_mass, atoms.rounding) if atoms.absolute else 0)
-    else:
-        kl = divergence.kl_density(log_weights, atoms.log_shares()).sum()
-        kl = jnp.where(jnp.isnan(solution.beta), jnp.nan, kl)
+    kl = kl_of(ball, atoms, solution, log_weights)
     measure = assemble(Measure, points=None, log_weights=log_weights)
     return WorstCase(measure, solution.risk, solution.beta, kl, solution.status, solution.steps)
 

@@ -17,12 +17,10 @@ from wcgibbs._core.pytree import pytree_dataclass
 from wcgibbs._core.status import Checked, Status, nan_unless
 from wcgibbs._inputs.arrays import ArrayLike, as_floats, as_scalar, float_dtype, on_host
 from wcgibbs._inputs.limits import require_within
-from wcgibbs._inputs.radii import as_gamma
 from wcgibbs._solve.tangents import branch
 from wcgibbs._worst_case.driver import log_weights_of, solve, solve_for_risk
 from wcgibbs._worst_case.reduction import Axis, Reduction, broadcast, gather_atoms
-from wcgibbs.balls._transport.sinkhorn import WithinRows, as_kl_problem
-from wcgibbs.balls._transport.wasserstein import Wasserstein
+from wcgibbs.balls import Ball, transport_problem
 
 _MAX_PAIRS = 2 * 10**9
 
@@ -62,13 +60,14 @@ class WorstTransport(Checked):
 def transport_risk(
     losses: Annotated[ArrayLike, "... k"],
     costs: Annotated[ArrayLike, "... k"],
-    gamma: Annotated[ArrayLike, ""],
+    gamma: Annotated[ArrayLike, "*kept"],
     *,
     epsilon: Annotated[ArrayLike, ""] = 0,
     weights: Annotated[ArrayLike, "..."] | None = None,
     where: Annotated[ArrayLike, "..."] | None = None,
     axis: Axis = None,
     axis_name: AxisName = None,
+    log_weights: Annotated[ArrayLike, "..."] | None = None,
 ) -> Annotated[Array, "*kept"]:
     r"""The largest mean loss when each of `n` rows may move its mass to `k` candidates.
 
@@ -85,12 +84,14 @@ def transport_risk(
             may be more leading axes.
         costs: What a unit of each row's mass pays to move to each candidate. It broadcasts with
             `losses`. A cost of inf forbids the move, whose loss is then ignored.
-        gamma: The budget, which is not negative.
+        gamma: The budget, which is not negative. With `axis`, it broadcasts against the axes that
+            are kept.
         epsilon: The entropic smoothing, in units of cost.
         weights: One for each row, as for `worst_case_risk`.
-        where: A boolean mask of the rows.
+        where: A mask of the rows, of booleans or integers.
         axis: Which axes of the rows to reduce; all by default. It does not count the candidates'.
         axis_name: An axis of `shard_map` or `vmap` that holds more rows.
+        log_weights: The logs of the rows' weights, in place of `weights`.
 
     Returns:
         The risk, over the axes that are kept; NaN if no plan is within the budget.
@@ -100,33 +101,35 @@ def transport_risk(
         >>> print(f"{wg.transport_risk([0.0, 4.0], [[0.0, 2.0], [2.0, 0.0]], 0.5):.2f}")
         3.00
     """
-    return _transport(
-        *_arguments(losses, costs, gamma, epsilon, weights, where, axis, axis_name), False
-    )
+    arrays = {"weights": weights, "log_weights": log_weights, "where": where}
+    return _transport(*_arguments(losses, costs, gamma, epsilon, axis, axis_name, arrays), False)
 
 
 def worst_transport(
     losses: Annotated[ArrayLike, "... k"],
     costs: Annotated[ArrayLike, "... k"],
-    gamma: Annotated[ArrayLike, ""],
+    gamma: Annotated[ArrayLike, "*kept"],
     *,
     epsilon: Annotated[ArrayLike, ""] = 0,
     weights: Annotated[ArrayLike, "..."] | None = None,
     where: Annotated[ArrayLike, "..."] | None = None,
     axis: Axis = None,
     axis_name: AxisName = None,
+    log_weights: Annotated[ArrayLike, "..."] | None = None,
 ) -> WorstTransport:
     r"""The plan $\pi$ that attains `transport_risk`, which has the formula.
 
     Args:
         losses: The loss at each candidate: `(k,)` if the rows share them, or else `(n, k)`.
         costs: What a unit of each row's mass pays to move to each candidate; inf forbids it.
-        gamma: The budget, which is not negative.
+        gamma: The budget, which is not negative. With `axis`, it broadcasts against the axes that
+            are kept.
         epsilon: The entropic smoothing, in units of cost.
         weights: One for each row, as for `worst_case_risk`.
-        where: A boolean mask of the rows.
+        where: A mask of the rows, of booleans or integers.
         axis: Which axes of the rows to reduce; all by default.
         axis_name: An axis of `shard_map` or `vmap` that holds more rows.
+        log_weights: The logs of the rows' weights, in place of `weights`.
 
     Returns:
         The plan, its risk, the price of cost and a status.
@@ -137,9 +140,8 @@ def worst_transport(
         [[0.25 0.25]
          [0.   0.5 ]]
     """
-    return _transport(
-        *_arguments(losses, costs, gamma, epsilon, weights, where, axis, axis_name), True
-    )
+    arrays = {"weights": weights, "log_weights": log_weights, "where": where}
+    return _transport(*_arguments(losses, costs, gamma, epsilon, axis, axis_name, arrays), True)
 
 
 def _arguments(
@@ -147,10 +149,9 @@ def _arguments(
     costs: ArrayLike,
     gamma: ArrayLike,
     epsilon: ArrayLike,
-    weights: ArrayLike | None,
-    where: ArrayLike | None,
     axis: Axis,
     axis_name: AxisName,
+    arrays: dict[str, ArrayLike | None],
 ) -> tuple[Any, ...]:
     losses, costs = as_floats(losses, "losses"), as_floats(costs, "costs")
     shapes = f"got shapes {losses.shape} and {costs.shape}"
@@ -160,18 +161,15 @@ def _arguments(
         shape = ()
     if len(shape) < 2 or not shape[-1]:
         raise ValueError(f"losses and costs must broadcast to (rows, candidates); {shapes}")
-    require_within(
-        math.prod(shape), _MAX_PAIRS, "pairs", "give each row a few candidates of its own"
-    )
     if on_host(costs) and (costs < 0).any():
         raise ValueError(f"costs must not be negative; got {np.nanmin(costs)}")
-    reduction = Reduction.of(shape[:-1], axis)
-    rows = gather_atoms(
-        losses.astype(float_dtype(losses, costs)), weights, where, reduction, axis_name
-    )
+    losses = losses.astype(float_dtype(losses, costs))
+    rows, reduction = gather_atoms(losses, shape[:-1], axis, axis_name, **arrays)
+    pairs = math.prod(reduction.shape) * shape[-1]
+    require_within(pairs, _MAX_PAIRS, "pairs", "give each row a few candidates of its own")
     epsilon = as_scalar(epsilon, "epsilon", at_least=0)
     smoothed = bool(epsilon != 0) if on_host(epsilon) else None
-    return rows, costs, as_gamma(gamma), epsilon, reduction, smoothed
+    return rows, costs, reduction.radii(gamma, axis), epsilon, reduction, smoothed
 
 
 @jax.jit(static_argnums=(4, 5, 6))
@@ -189,16 +187,19 @@ def _transport(
     ndim = len(reduction.shape) + 1
     costs, losses = (jnp.expand_dims(x, range(ndim - x.ndim)) for x in (costs, given.losses))
     costs, losses = spread_like(costs, losses), spread_like(losses, costs)
-    rows = broadcast(dataclasses.replace(given, losses=losses[..., 0]))
+    rows = broadcast(dataclasses.replace(given, losses=losses[..., 0]), reduction)
+    log_rows = rows.with_mask_in_weights().log_masses()
+    if losses.shape[:-1] != reduction.shape:
+        costs, losses = (spread_like(x, log_rows[..., None]) for x in (costs, losses))
 
-    def exact(pairs: Atoms, costs: Array, gamma: Array, epsilon: Array) -> Any:
-        return _solved(Wasserstein(costs), pairs, gamma, 1, in_full)
+    def exact(*problem: Any) -> Any:
+        return _solved(*transport_problem(*problem[:3], None), 1, in_full)
 
     def entropic(pairs: Atoms, costs: Array, gamma: Array, epsilon: Array) -> Any:
-        problem = as_kl_problem(pairs, costs, gamma, nan_unless(epsilon > 0, epsilon))
-        return _solved(WithinRows(), *problem, epsilon, in_full)
+        problem = transport_problem(pairs, costs, gamma, nan_unless(epsilon > 0, epsilon))
+        return _solved(*problem, epsilon, in_full)
 
-    def one_lane(lane: tuple[Array, Array, Array]) -> Any:
+    def one_lane(lane: tuple[Array, Array, Array], gamma: Array) -> Any:
         losses, costs, log_rows = lane
         allowed = costs != jnp.inf
         pairs = Atoms(
@@ -210,11 +211,11 @@ def _transport(
             return branch(epsilon == 0, exact, entropic, *problem)
         return (entropic if smoothed else exact)(*problem)
 
-    return reduction.map(one_lane, (losses, costs, rows.log_masses()))
+    return reduction.map(one_lane, (losses, costs, log_rows), gamma)
 
 
-def _solved(ball: Any, pairs: Atoms, radius: Array, unit: Array | float, in_full: bool) -> Any:
-    """`unit` is how much of gamma one of `radius` stands for."""
+def _solved(ball: Ball, pairs: Atoms, radius: Array, unit: Array | float, in_full: bool) -> Any:
+    """Solves one lane. A radius of 1 stands for `unit` of gamma."""
     if not in_full:
         return solve_for_risk(ball, pairs, radius)
     solution = solve(ball, pairs, radius)

@@ -1,12 +1,13 @@
 """The interface of a ball. `_worst_case/driver.py` is the only code that calls its solver."""
 
+import dataclasses
 from typing import Any, ClassVar, dataclass_transform
 
 import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._core.atoms import Atoms
-from wcgibbs._core.pytree import pytree_dataclass
+from wcgibbs._core.pytree import pytree_dataclass, static
 from wcgibbs._solve.inverse import search_radius
 from wcgibbs._solve.regimes import Solution, Span
 from wcgibbs._solve.summary import Summary
@@ -37,7 +38,8 @@ class Ball:
     """Whether the worst-case weights are exponential in the loss, with temperature beta."""
 
     _any_mass: ClassVar[bool] = False
-    """Whether the reference may have a mass other than 1. Only the plain KL ball allows that."""
+    """Whether the reference may have a mass other than 1, which shifts the radius by its log. An
+    atom whose loss is -inf can then be dropped. Only the plain KL ball allows either."""
 
     @property
     def _reaches_top(self) -> bool:
@@ -46,7 +48,7 @@ class Ball:
 
     @property
     def _counts_unseen(self) -> bool:
-        """Whether atoms of weight 0 can gain mass. Padding must then be masked, not weighted 0."""
+        """Whether atoms of weight 0 can gain mass. Callers apply `include_unseen` for that."""
         return False
 
     @property
@@ -101,3 +103,26 @@ class Ball:
     def _least_radius(self, atoms: Atoms, span: Span, risk: Array) -> Array:
         """The least radius whose risk is `risk`, in scaled losses; inf if there is none."""
         return search_radius(lambda radius: self._solve(atoms, span, radius), span, risk)
+
+
+class MayReachUnseen(Ball):
+    """A ball in which mass has a bounded cost even where the reference has none."""
+
+    _: dataclasses.KW_ONLY
+    unseen: bool = static(False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.unseen, bool):
+            raise ValueError(f"unseen must be True or False; got {self.unseen!r}")
+
+    @property
+    def _reaches_top(self) -> bool:
+        return True
+
+    @property
+    def _counts_unseen(self) -> bool:
+        return self.unseen
+
+    @property
+    def _name(self) -> str:
+        return super()._name + "(unseen=True)" * self.unseen

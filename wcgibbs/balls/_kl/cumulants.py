@@ -69,7 +69,8 @@ def tilted_cumulants(
 
     def powers_and_excess(atoms: Atoms) -> list[Array]:
         u, masses, terms = exponent(atoms), atoms.masses(summary.log_unit), powers(atoms)
-        direct = terms[1] - terms[0] + masses
+        # An atom whose loss is -inf is dropped, so `summary.mass` leaves it out as well.
+        direct = terms[1] - terms[0] + jnp.where(atoms.losses > -jnp.inf, masses, 0)
         return [*terms, jnp.where(abs(u) < SERIES_RADIUS, masses * kl_series(u), direct)]
 
     def careful() -> list[Array]:

@@ -4,6 +4,7 @@ import numbers
 from typing import Any, ClassVar
 
 from wcgibbs._core.pytree import static
+from wcgibbs.balls._ball import MayReachUnseen
 from wcgibbs.balls._kl.ball import KL
 from wcgibbs.balls._power.ball import Power
 
@@ -66,10 +67,14 @@ class ChiSquare(Power):
     _unit: ClassVar[float] = 2.0
 
 
-class Hellinger(Power):
+class Hellinger(MayReachUnseen, Power):
     r"""The ball of the squared Hellinger distance. No two measures are more than 1 apart.
 
     $$\frac{1}{2} \sum_i (\sqrt{q_i} - \sqrt{p_i})^2 \le \gamma$$
+
+    Args:
+        unseen: Whether $q$ may also put mass on atoms of weight 0, whose losses then count.
+            `where=False` still excludes an atom.
 
     Examples:
         >>> import wcgibbs as wg
@@ -81,10 +86,14 @@ class Hellinger(Power):
     _unit: ClassVar[float] = 0.25
 
 
-class ReverseKL(Power):
+class ReverseKL(MayReachUnseen, Power):
     r"""The ball of empirical likelihood, in which no row loses all its mass.
 
     $$\sum_i p_i \log \frac{p_i}{q_i} \le \gamma$$
+
+    Args:
+        unseen: Whether $q$ may also put mass on atoms of weight 0, whose losses then count.
+            `where=False` still excludes an atom.
 
     Examples:
         >>> import wcgibbs as wg

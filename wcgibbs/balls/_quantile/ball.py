@@ -19,7 +19,7 @@ from wcgibbs._solve.regimes import Solution, Span, classify, is_failure, unscale
 from wcgibbs._solve.search import Root
 from wcgibbs._solve.sweep import fall_back
 from wcgibbs._solve.tangents import branch
-from wcgibbs.balls._ball import Ball
+from wcgibbs.balls._ball import Ball, MayReachUnseen
 from wcgibbs.balls._quantile.radix import find_cuts
 from wcgibbs.balls._quantile.selection import Share, find_cut, masses_in
 
@@ -151,22 +151,22 @@ class CVaR(_Quantile):
         return risk - threshold
 
 
-class TotalVariation(_Quantile):
+class TotalVariation(MayReachUnseen, _Quantile):
     r"""Every shift that moves at most a share $\gamma$ of the mass.
 
     $$\frac{1}{2} \sum_i |q_i - p_i| \le \gamma$$
 
     The worst case moves it from the smallest losses to the largest one.
 
+    Args:
+        unseen: Whether $q$ may also put mass on atoms of weight 0, whose losses then count.
+            `where=False` still excludes an atom.
+
     Examples:
         >>> import wcgibbs as wg
         >>> print(f"{wg.worst_case_risk([0.0, 1.0, 3.0], 0.2, ball=wg.balls.TotalVariation()):.4f}")
         1.9333
     """
-
-    @property
-    def _reaches_top(self) -> bool:
-        return True
 
     def _limit(self, surprise: Array) -> Array:
         return -jnp.expm1(-surprise)
