@@ -30,7 +30,7 @@ def test_each_lane_has_its_own_status():
         (B, [0, np.nan, 0], 0.2, Status.NONFINITE, np.nan),
         (B, [0, np.inf, 0], 0.2, Status.NONFINITE, np.nan),
         ([0, np.nan, np.inf], UNIFORM, 0.2, Status.NONFINITE, np.nan),
-        ([0, -np.inf, 1], UNIFORM, 0.2, Status.NONFINITE, np.nan),
+        ([0, -np.inf, 1], UNIFORM, 0.2, Status.NONFINITE, -np.inf),
         ([0, np.inf, 1], UNIFORM, 0.2, Status.NONFINITE, np.inf),
         ([0, np.inf, 1], [0, -500, 0], 0.2, Status.NONFINITE, np.inf),
     ]

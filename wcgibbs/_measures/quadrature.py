@@ -14,7 +14,7 @@ from wcgibbs._measures.points import to_device
 _MAX_NODES = 10**8
 _MAX_COORDINATES = 4 * 10**8
 # SciPy takes 10 to 20 seconds at each limit. For a Legendre rule its time is quadratic.
-_MAX_NUM = {"legendre": 15_000, "hermitenorm": 2_000_000}
+MAX_NUM = {"legendre": 15_000, "hermitenorm": 2_000_000}
 _REMEDY = "lower num, or use Measure.empirical on samples"
 
 Grid = tuple[HostOrDevice, HostOrDevice]
@@ -66,7 +66,7 @@ def _rule(family: str, num: int) -> tuple[np.ndarray, np.ndarray]:
 def _grid(family: str, first: HostOrDevice, second: HostOrDevice, num: int) -> Grid:
     """The product rule for a family's two parameters, in float64 if both are on the host."""
     num, dimension = as_count(num, "num"), first.size
-    require_within(num, _MAX_NUM[family], "nodes on one axis", _REMEDY)
+    require_within(num, MAX_NUM[family], "nodes on one axis", _REMEDY)
     if num ** min(dimension, 64) > _MAX_NODES:  # The whole power could be too long to print.
         raise ValueError(
             f"num = {num} in {dimension} dimensions is past the limit of {_MAX_NODES:,} nodes: "

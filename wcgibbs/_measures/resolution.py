@@ -14,6 +14,9 @@ from wcgibbs._core.status import nan_unless
 from wcgibbs._measures.measure import Measure, as_measure, is_known_false
 from wcgibbs._measures.rules import grid_shape, rule_of
 
+MAX_UNRESOLVED = 0.02
+"""Past this share of the mass, a result that rests on a quadrature rule is `INACCURATE`."""
+
 
 def quadrature_error(tilted: Measure) -> Annotated[Array, ""]:
     r"""Estimates the share of a measure's mass that its quadrature rule gets wrong.
@@ -53,22 +56,33 @@ def _error(log_weights: Array, shape: tuple[int, ...], bounded: Array, ordered: 
     return nan_unless(ordered, unresolved_share(log_weights, shape, bounded))
 
 
-def unresolved_share(log_weights: Array, shape: tuple[int, ...], bounded: Array | bool) -> Array:
+def unresolved_share(
+    log_weights: Array,
+    shape: tuple[int, ...],
+    bounded: Array | bool,
+    smooth: Array | bool = True,
+    reference: Array | None = None,
+) -> Array:
     """`quadrature_error` of each row of `(..., n)` log-weights.
 
     Args:
         log_weights: Of any mass. The result is NaN where there is none.
         shape: The `grid_shape` of the points.
         bounded: Whether the domain ends where the nodes do, as a Legendre rule's does.
+        smooth: Whether the density is smooth. If it has steps or kinks, only its tails are judged.
+        reference: The rule's own log-weights, if the density may be 0 at the rule's outer nodes.
     """
     lanes = log_weights.shape[:-1]
     grid = log_normalize(lax.stop_gradient(log_weights)).reshape(*lanes, *shape)
+    support = grid if reference is None else reference.reshape(grid.shape)
     share = jnp.zeros(lanes, grid.dtype)
     for axis in range(len(lanes), grid.ndim):
         lines = jnp.moveaxis(grid, axis, -1).reshape(*lanes, -1, grid.shape[axis])
         marginal = log_sum_exp(lines, -2)
-        beyond = _past_the_end(marginal) + _past_the_end(marginal[..., ::-1])
-        share += _between_nodes(lines).sum((-2, -1)) + jnp.where(bounded, 0, beyond)
+        live = (jnp.moveaxis(support, axis, -1).reshape(lines.shape) > -jnp.inf).any(-2)
+        beyond = _past_the_end(marginal, live) + _past_the_end(marginal[..., ::-1], live[..., ::-1])
+        between = _between_nodes(lines).sum((-2, -1))
+        share += jnp.where(smooth, between, 0) + jnp.where(bounded, 0, beyond)
     return nan_unless(log_weights.max(-1) > -jnp.inf, jnp.minimum(share, 1))
 
 
@@ -85,13 +99,14 @@ def _between_nodes(log_weights: Array) -> Array:
     return jnp.exp(log_weights) * jnp.fmin(2 * jnp.exp(-2 * math.pi**2 / bend), 1)
 
 
-def _past_the_end(log_weights: Array) -> Array:
-    """The mass before the first node with any, if the weights go on falling as they do there.
+def _past_the_end(log_weights: Array, live: Array) -> Array:
+    """The mass before the first `live` node, if the weights go on falling as they do there.
 
     Weights that rise toward the end, however small, give 1.
     """
-    first = jnp.argmax(log_weights > -jnp.inf, -1, keepdims=True)
+    first = jnp.argmax(live, -1, keepdims=True)
     outer, inner = (
         jnp.take_along_axis(log_weights, first + step, -1, mode="clip")[..., 0] for step in (0, 1)
     )
-    return jnp.where(inner > outer, jnp.exp(outer) / jnp.expm1(inner - outer), 1)
+    beyond = jnp.where(inner > outer, jnp.exp(outer) / jnp.expm1(inner - outer), 1)
+    return jnp.where(outer == -jnp.inf, 0, beyond)

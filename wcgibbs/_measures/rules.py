@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from wcgibbs._backend.placement import with_auto_axes
+from wcgibbs._backend.placement import is_distributed, with_auto_axes
 from wcgibbs._core.pytree import PyTree
 from wcgibbs._measures.points import entries_per_row, num_rows
+from wcgibbs._measures.quadrature import MAX_NUM
 
 _FEWEST_NODES = 4  # The nodes of a smaller rule are evenly spaced, as ordinary data may be.
 _LOOSEST_MATCH = 2e-3  # Four evenly spaced points are eight times as far from a rule.
@@ -37,6 +38,22 @@ def grid_shape(points: PyTree) -> tuple[int, ...] | None:
         return None
     num = round(size ** (1 / dimension))
     return (num,) * dimension if num**dimension == size else None
+
+
+def may_be_rule(points: PyTree) -> Array | bool:
+    """A first test that reads four points: the nodes of a rule are symmetric about their centre."""
+    shape = grid_shape(points)
+    sized = shape is not None and _FEWEST_NODES <= shape[0] <= max(MAX_NUM.values())
+    return sized and not is_distributed(points) and _has_symmetric_ends(points)
+
+
+@jax.jit
+def _has_symmetric_ends(points: PyTree) -> Array:
+    ends = jax.tree.map(lambda x: jnp.concatenate([x[:2], x[-2:]]), lax.stop_gradient(points))
+    first, second, last_but_one, last = _matrix(ends)
+    miss = abs((second - first) - (last - last_but_one))
+    rounding = 16 * float(np.finfo(np.float32).eps) * (abs(first) + abs(last))
+    return (miss <= rounding).all()
 
 
 @jax.jit

@@ -6,22 +6,33 @@ import dataclasses
 from typing import Annotated
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import log_normalize
-from wcgibbs._core.pytree import assemble, pytree_dataclass
-from wcgibbs._core.status import Checked
+from wcgibbs._core.pytree import PyTree, assemble, pytree_dataclass
+from wcgibbs._core.status import Checked, Status, nan_unless
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar
 from wcgibbs._inputs.radii import as_gamma, as_gammas
 from wcgibbs._measures.measure import Loss, Measure, reweighted
+from wcgibbs._measures.rules import rule_of
 from wcgibbs._worst_case.arguments import as_problem, may_be_heavy
 from wcgibbs._worst_case.driver import kl_of, least_gamma, log_weights_of, solve
+from wcgibbs._worst_case.quadrature import checked_status, is_unresolved, nodes_to_check
 from wcgibbs.balls import KL, Ball
 
 
+class _Solved(Checked):
+    def _advice(self) -> dict[Status, str]:
+        return {
+            Status.INACCURATE: "the answer failed its check of accuracy: use float64. If the "
+            "reference is a quadrature rule, raise num; if that never helps, the risk is infinite"
+        }
+
+
 @pytree_dataclass
-class WorstCase(Checked):
+class WorstCase(_Solved):
     """The result of `worst_case`.
 
     Attributes:
@@ -49,7 +60,7 @@ class WorstCase(Checked):
 
 
 @pytree_dataclass
-class RiskCurve(Checked):
+class RiskCurve(_Solved):
     """The result of `risk_curve`. Each field has one entry a radius.
 
     Attributes:
@@ -85,6 +96,8 @@ def worst_case(
     $$q_i \propto p_i \exp(\ell_i / \beta), \qquad \mathrm{KL}(q \,\|\, p) = \gamma.$$
 
     A radius that reaches the atoms of largest loss is `SATURATED`, and leaves the mass on them.
+    If the reference is a quadrature rule that cannot resolve the worst case, as when the true risk
+    is infinite, the status is `INACCURATE`.
 
     Args:
         reference: A probability measure on `n` atoms. The KL ball takes any finite mass $M$, and is
@@ -103,19 +116,23 @@ def worst_case(
         2.1314 [0.14 0.23 0.63]
     """
     ball, atoms = as_problem(reference, loss, ball)
-    worst = worst_case_of(atoms, as_gamma(gamma, lambda: may_be_heavy(reference)), ball)
+    gamma = as_gamma(gamma, lambda: may_be_heavy(reference))
+    worst = worst_case_of(atoms, gamma, ball, nodes_to_check(reference, atoms))
     return dataclasses.replace(worst, measure=reweighted(reference, worst.measure.log_weights))
 
 
 @jax.jit
-def worst_case_of(atoms: Atoms, gamma: Array, ball: Ball | None = None) -> WorstCase:
+def worst_case_of(
+    atoms: Atoms, gamma: Array, ball: Ball | None = None, nodes: PyTree = None
+) -> WorstCase:
     """The worst case of a vector of atoms. Its measure has log-weights but no points."""
     ball = KL() if ball is None else ball
     solution = solve(ball, atoms, gamma)
     log_weights = log_normalize(log_weights_of(ball, atoms, gamma, solution))
     kl = kl_of(ball, atoms, solution, log_weights)
     measure = assemble(Measure, points=None, log_weights=log_weights)
-    return WorstCase(measure, solution.risk, solution.beta, kl, solution.status, solution.steps)
+    status = checked_status(nodes, ball, atoms, gamma, solution)
+    return WorstCase(measure, solution.risk, solution.beta, kl, status, solution.steps)
 
 
 def risk_curve(
@@ -148,15 +165,15 @@ def risk_curve(
         [1.33 2.13 3.  ]
     """
     ball, atoms = as_problem(reference, loss, ball)
-    return _curve(ball, atoms, as_gammas(gammas, lambda: may_be_heavy(reference)))
+    gammas = as_gammas(gammas, lambda: may_be_heavy(reference))
+    return _curve(ball, atoms, gammas, nodes_to_check(reference, atoms))
 
 
 @jax.jit
-def _curve(ball: Ball, atoms: Atoms, gammas: Array) -> RiskCurve:
+def _curve(ball: Ball, atoms: Atoms, gammas: Array, nodes: PyTree) -> RiskCurve:
     solution = solve(ball, atoms, gammas)
-    return RiskCurve(
-        gammas.astype(solution.risk.dtype), solution.risk, solution.beta, solution.status
-    )
+    status = checked_status(nodes, ball, atoms, gammas, solution)
+    return RiskCurve(gammas.astype(solution.risk.dtype), solution.risk, solution.beta, status)
 
 
 def breaking_gamma(
@@ -178,7 +195,7 @@ def breaking_gamma(
 
     Returns:
         The radius, or inf if none reaches `risk`. Up to the mean it is the least gamma whose ball
-        is not empty, which is 0 for most.
+        is not empty, which is 0 for most. It is NaN if it cannot be trusted.
 
     Examples:
         >>> import wcgibbs as wg
@@ -186,7 +203,15 @@ def breaking_gamma(
         >>> print(f"{wg.breaking_gamma(data, lambda z: z, 2.1313622):.4f}")
         0.2000
     """
-    return _least_gamma(*as_problem(reference, loss, ball), as_scalar(risk, "risk"))
+    ball, atoms = as_problem(reference, loss, ball)
+    return _breaking_gamma(ball, atoms, as_scalar(risk, "risk"), nodes_to_check(reference, atoms))
 
 
-_least_gamma = jax.jit(least_gamma)
+@jax.jit
+def _breaking_gamma(ball: Ball, atoms: Atoms, risk: Array, nodes: PyTree) -> Array:
+    gamma = least_gamma(ball, atoms, risk)
+    if nodes is None:
+        return gamma
+    # On a bounded domain, a risk above the loss at every node is out of reach of the integral too.
+    out_of_reach = (gamma == jnp.inf) & rule_of(nodes).legendre
+    return nan_unless(out_of_reach | ~is_unresolved(nodes, ball, atoms, gamma), gamma)

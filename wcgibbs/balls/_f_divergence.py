@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from wcgibbs._backend.placement import total
 from wcgibbs._core.atoms import Atoms
@@ -25,6 +25,7 @@ class _Frame(NamedTuple):
     t: Array
     height: Array
     top: Array
+    at_pole: Array  # Whether `height` is too near a pole of the conjugate to make the mass 1.
 
 
 class FDivergence(Smooth):
@@ -100,7 +101,7 @@ class FDivergence(Smooth):
 
     def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, _Frame]:
         top, t = span.summary.top, gaussian_guess(span, radius, span.summary.variance)
-        return t, _Frame(t, jnp.minimum(t * (top - span.lowest), 0.5), top)
+        return t, _Frame(t, jnp.minimum(t * (top - span.lowest), 0.5), top, t < 0)
 
     def _candidate(self, atoms: Atoms, span: Span, t: Array, last_frame: _Frame) -> Candidate:
         info, top = jnp.finfo(t.dtype), span.summary.top
@@ -119,15 +120,17 @@ class FDivergence(Smooth):
             valid = _is_in_domain(height, top_value, top_curvature) & jnp.isfinite(mass + bend)
             cut_short = mean(jnp.where(drop == deepest, density * drop, 0))
             lean = mean(curvature * drop) / bend
+            above = height * (1 + info.eps**0.5)
+            at_pole = ~_is_in_domain(above, *self._with_curvature(above)[::2])
             here = Candidate(
-                _Frame(t, height, top),
+                _Frame(t, height, top, at_pole),
                 # Any mass that is missing counts as on the top, which makes the risk stationary.
                 risk=top - fall / t,
                 beta=1 / t,
                 spent=height - fall - mean(values),
                 growth=mean(curvature * (drop - lean) * (drop - lean)),
                 noise=8 * info.eps * (height + fall),
-                sound=abs(mass - 1) + cut_short <= info.eps ** (1 / 3),
+                sound=jnp.where(at_pole, 0, abs(mass - 1)) + cut_short <= info.eps ** (1 / 3),
                 last=mean(jnp.where(drop > 0, density, 0)) <= info.eps,
             )
             shortfall = jnp.where(valid, 1 - mass, -1)
@@ -136,7 +139,7 @@ class FDivergence(Smooth):
             return Probe(select(valid, here, last), step, found)
 
         nan = t * jnp.nan
-        unknown = Candidate(_Frame(t, nan, top), nan, nan, nan, nan, nan, sound=False)
+        unknown = Candidate(_Frame(t, nan, top, t < 0), nan, nan, nan, nan, nan, sound=False)
         # By Jensen's inequality the mean score is about 0, unless the top is near a pole.
         guess = jnp.fmin(
             t * (top - span.lowest), last_frame.height * jnp.maximum(t / last_frame.t, 1)
@@ -152,17 +155,29 @@ class FDivergence(Smooth):
         scores = (frame.height - shifts[1] + frame.t * (atoms.losses - frame.top)) / (1 + shifts[0])
         return atoms.only_live(scores), beta, level
 
+    def _log_masses(self, atoms: Atoms, frame: _Frame, scores: Array) -> Array:
+        """The reference's, but at a pole the top atoms are scaled so that the total mass is 1.
+
+        No float of the height gives them their right density there. They are so light that the
+        scaling changes the dual only by rounding.
+        """
+        log_masses, on_top = atoms.log_masses(), atoms.losses == frame.top
+        log_worst = lax.stop_gradient(log_masses + safe_log(self._with_slope(scores)[1]))
+        top, others = (
+            atoms.log_total(jnp.where(x, log_worst, -jnp.inf)) for x in (on_top, ~on_top)
+        )
+        log_factor = safe_log(jnp.maximum(-jnp.expm1(others), 0)) - top
+        return log_masses + jnp.where(on_top & frame.at_pole, log_factor, 0)
+
     def _dual(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
         scores, beta, level = self._scores(atoms, frame, shifts)
+        masses = jnp.exp(self._log_masses(atoms, frame, scores))
         values = self.conjugate(scores).astype(scores.dtype)
-        return level + beta * (
-            radius + total(jnp.exp(atoms.log_masses()) * values, atoms.axis_name)
-        )
+        return level + beta * (radius + total(masses * values, atoms.axis_name))
 
     def _log_weights_at(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
-        return atoms.log_masses() + safe_log(
-            self._with_slope(self._scores(atoms, frame, shifts)[0])[1]
-        )
+        scores = self._scores(atoms, frame, shifts)[0]
+        return self._log_masses(atoms, frame, scores) + safe_log(self._with_slope(scores)[1])
 
 
 def _is_in_domain(scores: Array, values: Array, curvature: Array) -> Array:

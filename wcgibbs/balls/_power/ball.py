@@ -87,7 +87,7 @@ class Power(Smooth):
 
     def _find_root(self, atoms: Atoms, span: Span, radius: Array) -> Root:
         root = super()._find_root(atoms, span, radius)
-        if self._k > 2:
+        if self._k > 1:
             root = self._from_nearer_top(atoms, span, radius, root)
         if not self._can_pin:
             return root
@@ -96,7 +96,7 @@ class Power(Smooth):
     def _from_nearer_top(self, atoms: Atoms, span: Span, radius: Array, root: Root) -> Root:
         """Searches again, with t measured at a loss near the cutoff in place of the largest loss.
 
-        With a large power and an outlier, the floats of t are too coarse to place a cutoff that
+        With a light outlier, the floats of t are too coarse to place a cutoff that
         lies far below the largest loss.
         """
         frame, m = root.point.frame, self._m
@@ -105,6 +105,7 @@ class Power(Smooth):
         log_peak = jnp.full_like(t, m * math.log(_NEAR_BASE))
         nearer = Frame(t, log_peak, jnp.zeros_like(t), top, frame.pin)
         needed = (root.steps > 0) & root.found & (frame.top_base(m) > 4 * _NEAR_BASE)
+        needed &= misses(root.point, radius, 2)
         finer = self._search(atoms, span, radius, t, nearer, needed)
         return select(needed, finer._replace(steps=root.steps + finer.steps), root)
 
