@@ -97,6 +97,57 @@ def test_other_balls(name):
     assert 0 <= float(certify(np.arange(500) < 3, 0.1, ball=KINDS[name].make(2))) - truth < 1e-5
 
 
+def coin_in_wangs_ball(rate, gamma):
+    return stats.norm.cdf(stats.norm.ppf(rate) + gamma)
+
+
+def coin_in_hellingers_ball(rate, gamma):
+    """At a rate of 0 this is the worst case with `unseen=True`."""
+    return np.sin(np.arcsin(np.sqrt(rate)) + np.arccos(1 - gamma)) ** 2
+
+
+@pytest.mark.parametrize(
+    ("ball", "worst"),
+    [
+        (wg.balls.Wang(), coin_in_wangs_ball),
+        (wg.balls.TotalVariation(unseen=True), lambda rate, gamma: rate + gamma),
+        pytest.param(
+            wg.balls.Hellinger(unseen=True), coin_in_hellingers_ball, marks=pytest.mark.exhaustive
+        ),
+    ],
+)
+def test_spectral_risks_and_unseen_outcomes_of_an_error_rate(ball, worst):
+    for errors in (0, 3, 100):
+        rate = stats.binomtest(errors, 500).proportion_ci().high
+        found = certify(np.arange(500) < errors, 0.1, ball=ball)
+        assert 0 <= float(found) - worst(rate, 0.1) < 1e-5
+
+
+@pytest.mark.exhaustive
+def test_the_gibbs_certificate_in_other_balls():
+    prior, risks = wg.Measure.empirical(np.arange(3)), np.array([0.1, 0.11, 0.4])
+    least = least_bound(np.full(3, 1 / 3), risks, 400)[0]
+    for ball, worst in [
+        (wg.balls.Wang(), coin_in_wangs_ball),
+        (wg.balls.Hellinger(unseen=True), coin_in_hellingers_ball),
+    ]:
+        found = wg.bounds.gibbs_certificate(prior, risks, 400, gamma=0.1, ball=ball).check()
+        assert 1 <= float(found.risk) / worst(least, 0.1) < 1 + 1e-4
+
+
+@pytest.mark.parametrize("n", [500, pytest.param(20_000, marks=pytest.mark.exhaustive)])
+def test_a_spectral_certificate_covers_a_continuous_loss_and_is_rounded_up(n):
+    band, bounds = band_of(n, 0.95, np.dtype(float)), []
+    for losses in np.random.default_rng(0).choice(BETA, (60, n)).astype("float32"):
+        bounds.append(float(certify(losses, 1.0, ball=wg.balls.Wang())))
+        # The integral of the distorted tail of the band, in float64.
+        steps = np.r_[1.0, np.sort(losses)[::-1][band.counts[:-1]], 0]
+        assert 0 <= bounds[-1] + np.diff(steps) @ coin_in_wangs_ball(band.anywhere, 1.0) < 1e-5
+    grid = (np.arange(10_000) + 0.5) / 10_000
+    truth = coin_in_wangs_ball(stats.beta(1, 6).sf(grid), 1.0).mean()
+    assert np.mean(np.array(bounds) >= truth) >= 0.95
+
+
 def test_transformations():
     losses = np.random.default_rng(0).uniform(0.1, 0.9, (3, 6)).astype("float32")
     losses[1, 2], losses[2, 0] = 1.01, np.nan

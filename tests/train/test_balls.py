@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import optimize
+from scipy import optimize, stats
 
 import wcgibbs as wg
 from tests.balls import oracles
@@ -138,3 +138,100 @@ def test_weights_count_as_repeats_and_a_row_with_none_may_be_nan(mode):
     unsound = jnp.asarray(weights, float).at[5].set(-1)
     failed = train.fit(squared, np.zeros(3), data, weights=unsound, **options)
     assert failed.status == wg.Status.NONFINITE and not failed.params.any()
+
+
+def wang(losses, gamma, groups=None):
+    """The weights of Wang's transform, or of the same on the groups' means."""
+    cells = np.arange(len(losses)) if groups is None else groups
+    counts = np.bincount(cells)
+    order = np.argsort(-np.bincount(cells, losses) / counts)
+    levels = stats.norm.cdf(stats.norm.ppf(np.cumsum(counts[order]) / len(losses)) + gamma)
+    return (np.diff(levels, prepend=0)[np.argsort(order)] / counts)[cells]
+
+
+class Normal(wg.balls.Distortion):
+    """Wang's transform, as a user would define it."""
+
+    scale: float
+
+    def distort(self, share, gamma):
+        return jax.scipy.special.ndtr(jax.scipy.special.ndtri(share) + self.scale * gamma)
+
+
+@pytest.mark.parametrize(
+    ("ball", "batch_size", "grouped"),
+    [
+        (wg.balls.Wang(), 40, False),
+        pytest.param(Normal(1.0), None, False, marks=pytest.mark.exhaustive),
+        pytest.param(wg.balls.Wang(), None, True, marks=pytest.mark.exhaustive),
+        pytest.param(Normal(1.0), 128, True, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_spectral_risk_reaches_its_optimum(ball, batch_size, grouped):
+    groups, steps = (Y > 3) + 2 * RELIGIOUS if grouped else None, 4000 if batch_size else 300
+    options = {"steps": steps, "batch_size": batch_size, "groups": groups, "ball": ball}
+    optimizer = adam(0.03 if batch_size else 0.3, steps)
+    found = train.fit(squared, START, (X, Y), optimizer, gamma=1.0, **options).check()
+    share, risk = excess(found.params, X, Y, lambda losses: wang(losses, 1.0, groups))
+    assert share < 0.005
+    if not (grouped and batch_size):  # Running group means are too noisy for this.
+        close(found.history[-1], risk, 1e-3)
+
+
+UNSEEN = wg.balls.TotalVariation(unseen=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 32},
+        pytest.param({}, marks=pytest.mark.exhaustive),
+        pytest.param({"groups": np.arange(10_000) // 9999}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_row_of_weight_0_is_trained_on_if_the_ball_counts_unseen_rows(options):
+    """A fifth of the mass moves from the rows at 0 to the one at 10, so the best guess is 2.
+
+    There are enough rows for a pool, which would never visit the last.
+    """
+    rows, weights = np.zeros(10_000), np.ones(10_000)
+    rows[-1], weights[-1] = 10, 0
+    options = {"gamma": 0.2, "steps": 1000, "weights": weights, "ball": UNSEEN, **options}
+    loss, optimizer = lambda w, z: (w - z) ** 2, adam(0.05, 1000)
+    found = train.fit(loss, 0.5, rows, optimizer, **options).check()
+    close(found.params, 2, atol=0.05)
+    close(found.history[-1], 0.8 * 2**2 + 0.2 * 8**2, 0.01)
+    rows[-1] = np.nan
+    assert train.fit(loss, 0.5, rows, optimizer, **options).status == wg.Status.NONFINITE
+    with pytest.raises(ValueError, match="unseen=True has no effect"):
+        train.fit(loss, 0.5, rows, optimizer, **{**options, "groups": rows > 0, "batch_size": 8})
+
+
+@pytest.mark.parametrize("num_groups", [None, pytest.param(3, marks=pytest.mark.exhaustive)])
+def test_the_empty_slots_of_a_running_state_are_not_unseen_rows(num_groups):
+    """They hold a loss of 0, which is above all of these."""
+    running = train.running_risk(0.25, num_groups=num_groups, window=8, ball=UNSEEN)
+    if num_groups:
+        close(running.update(running.init(), [-4.0, -2.0], [0, 1])[0], -2.5, 1e-6)
+    else:
+        options = {"weights": [1, 1, 0, 0], "where": [1, 1, 1, 0]}
+        risk, _ = running.update(running.init(), [-4.0, -2.0, -1.0, 9.0], **options)
+        close(risk, -4 / 4 - 2 / 2 - 1 / 4, 1e-6)
+
+
+def test_a_steep_cressie_read_ball_trains_on_batches():
+    rows, ball = np.random.default_rng(0).lognormal(size=200), wg.balls.CressieRead(10)
+
+    def risk(w):
+        """The dual form: the least of eta + c * (the 10 / 9 norm of the losses above eta)."""
+
+        def dual(eta):
+            above = np.maximum((w - rows) ** 2 - eta, 0)
+            return eta + (1 + 90 * 0.05) ** 0.1 * np.mean(above ** (10 / 9)) ** 0.9
+
+        return optimize.minimize_scalar(dual, bounds=(-50, 50)).fun
+
+    options = {"gamma": 0.05, "steps": 2000, "batch_size": 32, "ball": ball}
+    found = train.fit(lambda w, z: (w - z) ** 2, 0.0, rows, adam(0.05, 2000), **options).check()
+    close(found.history[-1], risk(float(found.params)), 1e-3)
+    assert risk(float(found.params)) < 1.002 * optimize.minimize_scalar(risk, bounds=(0, 5)).fun

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 from tests.oracle import close, numpy_worst_case
-from wcgibbs import train
+from wcgibbs import balls, train
 
 SIZE, GAMMA = 300, 0.3
 UNITS = [(0, 1), (4096, 1), (-4096, 1), (0, 1e-25), (0, 1e30)]  # An offset and a scale.
@@ -82,6 +82,94 @@ def test_float32_losses_meet_a_float64_state_under_strict_promotion(x64):
         found, wrapped = jax.jit(values)(np.array([0, 1, 3], "float32"))
     close(found, [2.131362223527] * 2, 1e-6)
     assert np.isnan(wrapped)
+
+
+@jax.jit(static_argnums=0)
+def two_masked_batches(num_groups, losses, groups, where, weights):
+    running, groups = (
+        train.running_risk(GAMMA, num_groups=num_groups, window=12),
+        groups if num_groups else None,
+    )
+
+    def update(losses, state, i):
+        return running.update(state, losses, groups, where=where[i], weights=weights[i])
+
+    first = update(losses[0], running.init(), 0)[1]
+    return first, *jax.value_and_grad(update, has_aux=True)(losses[1], first, 1)
+
+
+@pytest.mark.parametrize("num_groups", [None, 4])
+def test_masks_and_weights_on_losses_of_any_shape(num_groups):
+    """Each batch is three sequences of five tokens. The last sequence is padding, of no group."""
+    rng = np.random.default_rng(0)
+    groups, weights = np.array([[0], [2], [-1]]), np.array([[1, 2, 0, 3, 1], [2, 0, 1, 1, 4]])
+    where = (np.arange(5) < np.array([[[5], [4], [0]], [[4], [5], [0]]])).astype(int)
+    masses = where * weights[:, None]
+    clean = rng.exponential(size=(2, 3, 5))
+    losses = np.where(masses > 0, clean, np.nan)
+    with jax.numpy_dtype_promotion("strict"):
+        first, (value, state), slopes = two_masked_batches(
+            num_groups, losses, groups, where, weights
+        )
+    if num_groups is None:
+        risk, _, worst = numpy_worst_case(clean.ravel(), GAMMA, masses.ravel())
+        close(value, risk, 1e-5)
+        close(slopes, worst.reshape(2, 3, 5)[1] * masses.sum() / masses[1].sum(), 1e-4)
+        assert first.filled == 7 and state.filled == 12
+        close(state.losses, clean[::-1][masses[::-1] > 0][:12], 1e-6)
+    else:
+        totals, sums = masses.sum(2)[:, :2], (masses * clean).sum(2)[:, :2]
+        decay = np.array([12 / (12 + 7), 1])  # The second batch has seven rows that count.
+        means, shares = decay @ sums / (decay @ totals), np.array([384 / 391, 1]) @ totals
+        risk, _, worst = numpy_worst_case(means, GAMMA, shares)
+        close(state.means, [means[0], 0, means[1], 0], 1e-5)
+        close(state.weights, [worst[0], 0, worst[1], 0], 1e-5)
+        lifts = np.append(worst * shares.sum() / shares, 0)[:, None]
+        close(slopes, lifts * masses[1] / masses[1].sum(), 1e-4)
+        close(value, risk + (slopes[:2] * (clean[1, :2] - means[:, None])).sum(), 1e-5)
+
+    # A batch with no row that counts has no gradient, and a bad batch is not kept.
+    _, (value, state), slopes = two_masked_batches(
+        num_groups, losses, groups, where * [[[1]], [[0]]], weights
+    )
+    assert np.isfinite(value) and not slopes.any()
+    close(state[0], first[0])
+    for bad in [
+        (losses + np.reshape([0, np.inf], (2, 1, 1)), weights),
+        (losses, weights * [[1], [-1]]),
+    ]:
+        _, (value, state), _ = two_masked_batches(num_groups, bad[0], groups, where, bad[1])
+        assert np.isnan(value) and jax.tree.all(jax.tree.map(np.array_equal, state, first))
+
+
+def test_a_state_without_weights_keeps_its_structure():
+    for num_groups, groups in [(None, None), (2, [0, 1])]:
+        running = train.running_risk(GAMMA, num_groups=num_groups)
+        state = running.init()._replace(weights=None)
+        assert (
+            jax.eval_shape(lambda r=running, s=state, g=groups: r.update(s, [0, 1], g))[1].weights
+            is None
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"losses": []}, "at least one entry"),
+        ({"groups": None}, "groups must be given"),
+        ({"groups": [0, 1]}, r"groups must have shape \(2, 3\), or broadcast"),
+        ({"groups": [0, 1, 2]}, r"groups must lie in \[0, 2\)"),
+        ({"where": np.ones((2, 2, 3), bool)}, "where must have shape"),
+        ({"where": np.ones(3)}, "where must be boolean or integer"),
+        ({"weights": [1, 1]}, "weights must have shape"),
+        ({"weights": [1, -1, 1]}, "weights must be finite and not negative"),
+        ({"weights": [1, 0, 1]}, "unseen=True has no effect"),
+    ],
+)
+def test_refusals_of_a_running_risk(options, message):
+    running = train.running_risk(0.1, num_groups=2, ball=balls.TotalVariation(unseen=True))
+    with pytest.raises(ValueError, match=message):
+        running.update(running.init(), **{"losses": np.ones((2, 3)), "groups": 0, **options})
 
 
 def test_oversized_requests_are_refused():

@@ -59,6 +59,11 @@ class Dataset:
     def rows(self) -> Array:
         return jnp.arange(self.size, dtype=jnp.int32)
 
+    @property
+    def ignores_weightless(self) -> bool:
+        """Whether there are weights, and rows of weight 0 do not count and so may hold NaN."""
+        return self.weights is not None and not self.ball._counts_unseen
+
     def take(self, rows: Array) -> PyTree:
         """A batch, split over the mesh. Otherwise every device would compute all of it."""
         return jax.tree.map(lambda x: self._sharded(x, self.mesh_axis), take(self.points, rows))
@@ -157,7 +162,7 @@ def without_ignored_rows(dataset: Dataset, rows_interact: bool) -> Dataset:
     that has no entry for each row.
     """
     weights, points, groups = dataset.weights, dataset.points, dataset.groups
-    if weights is None:
+    if weights is None or not dataset.ignores_weightless:
         return dataset
     live = np.flatnonzero(jax.device_get(weights)) if is_concrete(weights) else None
     if live is not None and len(live) == dataset.size:

@@ -24,6 +24,7 @@ from wcgibbs.train._modules import find_buffers, require_right_modes
 from wcgibbs.train._optimizers import as_optimizer
 from wcgibbs.train._resampling import MAX_DRAWS
 from wcgibbs.train._result import ADVICE, Fit, as_earlier, finish, resumed, with_earlier_histories
+from wcgibbs.train._running import require_seen_groups
 from wcgibbs.train._validation import Validation, as_held_out
 
 _PERIOD = 100
@@ -88,7 +89,8 @@ def fit(
         loss_takes_key: Whether `loss` is `(params, point, key) -> scalar`, as for dropout.
         progress: Whether to show a bar; by default in a terminal or notebook. Never when traced.
         ball: One of `wcgibbs.balls`; KL by default.
-        weights: Sample weights, which are normalised to give $p$. A row of weight 0 may hold NaN.
+        weights: Sample weights, which are normalised to give $p$. A row of weight 0 may hold NaN,
+            unless the ball has `unseen=True`.
         state: The model's arrays that are not trained by gradient, such as batch statistics. Pass
             `()` for a loss that takes a batch and has no state.
         validation: Held-out rows like `data`, or a `Validation`. The result is then the step with
@@ -119,6 +121,8 @@ def fit(
     steps = as_count(steps, "steps")
     batch_size = None if batch_size is None else as_count(batch_size, "batch_size")
     period, pool_size = _refreshes(training, batch_size, refresh_every)
+    if batch_size is not None and groups is not None:
+        require_seen_groups(training.ball, weights is not None)
     held_out = every = None
     if validation is not None:
         held_out, every = as_held_out(validation, training, 1 if batch_size is None else _PERIOD)
@@ -190,7 +194,11 @@ def _refreshes(
         return 1 if batch_size is None else _PERIOD, None
     if refresh_every is not None:
         return as_count(refresh_every, "refresh_every"), None
-    return _PERIOD, None if training.ball._per_row else max(_MIN_POOL, _POOL_BATCHES * batch_size)
+    # A pool never visits a row of weight 0, and has no place for a ball's per-row arrays.
+    unseen = training.weights is not None and training.ball._counts_unseen
+    return _PERIOD, None if unseen or training.ball._per_row else max(
+        _MIN_POOL, _POOL_BATCHES * batch_size
+    )
 
 
 def _require_size(job: Job) -> None:

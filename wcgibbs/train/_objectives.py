@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from wcgibbs._core.atoms import Atoms
+from wcgibbs._core.logspace import safe_log
 from wcgibbs._core.sampling import running_totals
 from wcgibbs.train._dataset import Dataset, LossesOf
-from wcgibbs.train._resampling import Resampler
+from wcgibbs.train._resampling import Resampler, refreshed
 from wcgibbs.train._running import WINDOW, running_risk, update_groups
 
 _REFRESH_CHUNK = 8192
@@ -73,7 +75,7 @@ class RunningGroups(Objective):
 
     def __call__(self, losses: Array, state: Any, shared: Any, batch: Batch) -> tuple[Array, Any]:
         gamma, ball = self.dataset.gamma, self.dataset.ball
-        value, means = update_groups(state[0], losses, batch.labels, gamma, WINDOW, ball)
+        value, means = update_groups(state[0], Atoms(losses), batch.labels, gamma, WINDOW, ball)
         return value, (means, state[1])
 
     def visits_all(self, periods: int) -> bool:
@@ -150,13 +152,15 @@ class Resampling(Objective):
         if state is not None:
             rows, weights = self._members(state, jax.random.fold_in(key, 2))
         losses = self.dataset.losses(losses_of, loss_key, self.chunk, rows)
-        if self.skips_nonfinite:
-            weights = jnp.where(jnp.isfinite(losses), 1 if weights is None else weights, 0)
-        worst = self._sampler.init(losses, weights)
+        mask = jnp.isfinite(losses) if self.skips_nonfinite else None
         if state is not None and weights is not None:
-            largest = lax.top_k(jnp.where(weights > 0, losses, -jnp.inf), len(state.heavy))[1]
+            # A member of weight 0 is a repeat or padding, so it must not count as an unseen row.
+            mask = weights > 0 if mask is None else mask & (weights > 0)
+            largest = lax.top_k(jnp.where(mask, losses, -jnp.inf), len(state.heavy))[1]
             offsets = (state.offsets + 1) % self._stratum_size
-            state = _Pool(offsets, state.totals, rows[largest], weights[largest] > 0)
+            state = _Pool(offsets, state.totals, rows[largest], mask[largest])
+        log_weights = None if weights is None else safe_log(weights).astype(losses.dtype)
+        worst = refreshed(Atoms(losses, log_weights, mask), self.dataset.gamma, self.dataset.ball)
         picks = self._sampler.sample(worst, batch_key, steps * self.batch_size).reshape(steps, -1)
         return state, worst, Batch(rows[picks], picks)
 

@@ -1,5 +1,6 @@
 """Minibatches drawn from the worst case of the whole dataset."""
 
+import dataclasses
 from typing import Annotated, NamedTuple
 
 import jax
@@ -26,7 +27,8 @@ from wcgibbs._inputs.arrays import (
 from wcgibbs._inputs.limits import require_within
 from wcgibbs._inputs.radii import as_gamma
 from wcgibbs._worst_case.arguments import as_ball
-from wcgibbs._worst_case.solutions import worst_case_of
+from wcgibbs._worst_case.driver import include_unseen
+from wcgibbs._worst_case.solutions import WorstCase, worst_case_of
 from wcgibbs.balls import Ball
 from wcgibbs.train._ranks import reassigned
 
@@ -87,12 +89,12 @@ class Resampler:
             >>> print(f"{resampler(0.2).init([0.0, 1.0, 3.0]).risk:.4f}")
             2.1314
         """
-        losses, log_weights = as_batch(all_losses, "all_losses"), None
+        losses, log_weights = _as_vector(all_losses, "all_losses"), None
         if weights is not None:
             log_weights = log_of_weights(weights, "weights", losses.dtype)
             require_shape(log_weights, losses.shape, "weights", "one entry for each loss")
         ball = as_ball(self.ball, losses.shape, weights is not None)
-        return _init(Atoms(losses, log_weights), self.gamma, ball)
+        return refreshed(Atoms(losses, log_weights), self.gamma, ball)
 
     def sample(self, state: ResamplerState, key: Key, size: int) -> Annotated[Array, "size"]:
         """Draws a batch, with replacement.
@@ -136,7 +138,7 @@ class Resampler:
             >>> print(f"{sampler.loss(state, [0, 2], [1.0, 4.0]):.4f}")  # Both have risen by 1.
             3.1314
         """
-        losses, rows = as_batch(losses, "losses"), as_array(rows, "rows")
+        losses, rows = _as_vector(losses, "losses"), as_array(rows, "rows")
         require_shape(rows, losses.shape, "rows", "one entry for each loss")
         if state.ratios is None:
             return _drifted_risk(state, rows, losses, self.gamma)
@@ -173,7 +175,7 @@ def resampler(gamma: Annotated[ArrayLike, ""], *, ball: Ball | None = None) -> R
     return Resampler(as_gamma(gamma), ball)
 
 
-def as_batch(losses: ArrayLike, name: str) -> Array:
+def _as_vector(losses: ArrayLike, name: str) -> Array:
     losses = as_floats(losses, name)
     if losses.ndim != 1 or not losses.size:
         raise ValueError(
@@ -185,20 +187,31 @@ def as_batch(losses: ArrayLike, name: str) -> Array:
 _draw = jax.jit(draw, static_argnums=2)
 
 
-@jax.jit
-def _init(atoms: Atoms, gamma: Array, ball: Ball) -> ResamplerState:
-    atoms = lax.stop_gradient(atoms)
+def constant_worst_case(atoms: Atoms, gamma: Array, ball: Ball | None) -> WorstCase:
+    """The worst case, whose only derivative is the risk's in gamma and the ball.
+
+    Training needs the weights too, so the risk is NaN unless the whole solution can be trusted.
+    """
+    atoms, unseen = lax.stop_gradient(atoms), ball is not None and ball._counts_unseen
+    atoms = include_unseen(atoms) if unseen else atoms.with_mask_in_weights()
     worst = worst_case_of(atoms, gamma, ball)
     risk = nan_unless(is_answer(worst.status), worst.risk)
-    log_chances, beta = lax.stop_gradient((worst.measure.log_weights, worst.beta))
-    ratios = None
+    return dataclasses.replace(lax.stop_gradient(worst), risk=risk)
+
+
+@jax.jit
+def refreshed(atoms: Atoms, gamma: Array, ball: Ball) -> ResamplerState:
+    worst = constant_worst_case(atoms, gamma, ball)
+    atoms = lax.stop_gradient(atoms).with_mask_in_weights()
+    log_chances, ratios = worst.measure.log_weights, None
     if not ball._is_tilt:
         reference, tilted = jnp.exp(atoms.log_shares()), jnp.exp(log_chances)
-        chances = _chances(atoms.only_live(atoms.losses, atoms.extremes()[1]), reference, tilted)
+        losses = jnp.where((reference > 0) | (tilted > 0), atoms.losses, atoms.extremes()[1])
+        chances = _chances(losses, reference, tilted)
         ratios = jnp.stack([reference, tilted], 1) / jnp.where(chances == 0, 1, chances)[:, None]
         log_chances = safe_log(chances)
     cumulative = distribution_function(log_chances)
-    return ResamplerState(atoms.losses, cumulative, risk, beta, worst.status, ratios)
+    return ResamplerState(atoms.losses, cumulative, worst.risk, worst.beta, worst.status, ratios)
 
 
 def _chances(losses: Array, reference: Array, worst: Array) -> Array:

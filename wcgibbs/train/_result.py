@@ -73,8 +73,8 @@ def finish(job: Job, run: LoopState, history: History) -> Fit:
     not_the_iterate = run.best is not None or evaluation_params(run.good.iterate) is not None
 
     def every_loss(snapshot: Snapshot, if_ignored: float) -> Array:
-        losses, weights = job.losses(job.training, snapshot), job.training.weights
-        return losses if weights is None else jnp.where(weights == 0, if_ignored, losses)
+        ignored = job.training.ignores_weightless and job.training.weights == 0
+        return jnp.where(ignored, if_ignored, job.losses(job.training, snapshot))
 
     stuck = job.steps - taken > min(_MAX_FINAL_SKIPS, job.steps // 2)
     failed = run.failed | (stuck & ~job.out_of_patience(run))

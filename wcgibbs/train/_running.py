@@ -1,4 +1,4 @@
-"""Robust objectives that carry a running state, for data that is never passed over whole."""
+"""Robust objectives with a running state, for data that cannot be read in full."""
 
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -6,30 +6,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from wcgibbs._backend.placement import replicated, spread_like
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import safe_log
 from wcgibbs._core.pytree import exportable, pytree_dataclass, select, static
 from wcgibbs._core.segments import segment_sum
-from wcgibbs._core.status import is_answer, nan_unless
+from wcgibbs._core.status import nan_unless
 from wcgibbs._inputs.arrays import (
     ArrayLike,
+    as_array,
     as_count,
-    as_indices,
+    as_floats,
     float_dtype,
-    require_shape,
+    log_of_weights,
+    on_host,
 )
-from wcgibbs._inputs.groups import as_group_count
+from wcgibbs._inputs.groups import as_group_count, as_groups
 from wcgibbs._inputs.limits import require_within
 from wcgibbs._inputs.radii import as_gamma
 from wcgibbs._worst_case.arguments import as_ball
-from wcgibbs._worst_case.solutions import worst_case_of
 from wcgibbs.balls import Ball
-from wcgibbs.train._resampling import as_batch
+from wcgibbs.train._resampling import constant_worst_case
 
-State = TypeVar("State")
+State = TypeVar("State", "WindowState", "GroupState")
 WINDOW = 2048
 _MAX_STATE = 10**8
-_SHARE_MEMORY = 32  # Shares do not move with the model, so they are averaged this much longer.
+_SHARE_MEMORY = 32  # Shares do not change with the model, so their window is this much longer.
 
 
 @exportable
@@ -38,11 +40,13 @@ class WindowState(NamedTuple):
 
     Attributes:
         losses: The most recent losses, newest first.
-        filled: How many of them are real.
+        filled: How many of those entries are in use.
+        weights: The sample weight of each entry.
     """
 
     losses: Annotated[Array, "window"]
     filled: Annotated[Array, ""]
+    weights: Annotated[Array, "window"] | None = None
 
 
 @exportable
@@ -51,13 +55,15 @@ class GroupState(NamedTuple):
 
     Attributes:
         means: Each group's running mean loss.
-        evidence: The rows behind that mean.
-        counts: Its running count, which gives its share.
+        evidence: The total weight of the rows in that mean, which decays as batches arrive.
+        counts: The same with a slower decay. It gives the group's share of the data.
+        weights: The group's share under the latest worst case.
     """
 
     means: Annotated[Array, "num_groups"]
     evidence: Annotated[Array, "num_groups"]
     counts: Annotated[Array, "num_groups"]
+    weights: Annotated[Array, "num_groups"] | None = None
 
 
 @pytree_dataclass
@@ -77,7 +83,7 @@ class RunningRisk:
     ball: Ball | None = None
 
     def init(self) -> WindowState | GroupState:
-        """Starts afresh.
+        """Makes an empty state.
 
         Returns:
             The state before any batch.
@@ -87,21 +93,26 @@ class RunningRisk:
             [0. 0.]
         """
         if self.num_groups is None:
-            return WindowState(jnp.zeros(self.window), jnp.int32(0))
+            return WindowState(jnp.zeros(self.window), jnp.int32(0), jnp.zeros(self.window))
         return GroupState(*(jnp.zeros(self.num_groups) for _ in GroupState._fields))
 
     def update(
         self,
         state: WindowState | GroupState,
-        losses: Annotated[ArrayLike, "size"],
-        groups: Annotated[ArrayLike, "size"] | None = None,
+        losses: Annotated[ArrayLike, "..."],
+        groups: Annotated[ArrayLike, "..."] | None = None,
+        *,
+        where: Annotated[ArrayLike, "..."] | None = None,
+        weights: Annotated[ArrayLike, "..."] | None = None,
     ) -> tuple[Annotated[Array, ""], WindowState | GroupState]:
-        """Takes in a uniformly drawn batch.
+        """Adds a uniformly drawn batch. `groups`, `where` and `weights` broadcast to `losses`.
 
         Args:
             state: From `init`, or from the last `update`.
-            losses: The batch's losses.
+            losses: The batch's losses, of any shape. Each entry counts as one row.
             groups: Their groups, as integers below `num_groups`.
+            where: A mask of booleans or integers. A masked row may hold any loss and any group.
+            weights: Sample weights, on the same scale in every batch.
 
         Returns:
             `(loss, state)`, ready for `value_and_grad(has_aux=True)`. A batch with a loss that is
@@ -110,17 +121,20 @@ class RunningRisk:
         Examples:
             >>> objective = running_risk(0.2, num_groups=2)
             >>> _, state = objective.update(objective.init(), [0.0, 2.0, 5.0], [0, 0, 1])
-            >>> print(state.means)
-            [1. 5.]
+            >>> print(state.means, state.weights.round(2))
+            [1. 5.] [0.36 0.64]
         """
-        losses = as_batch(losses, "losses")
         if (groups is None) != (self.num_groups is None):
             raise ValueError("groups must be given exactly when running_risk was given num_groups")
+        batch = _as_batch(losses, where, weights)
         if groups is None or self.num_groups is None:
-            return _update_window(state, losses, self.gamma, self.ball)
-        groups = as_indices(groups, "groups", self.num_groups)
-        require_shape(groups, losses.shape, "groups", "one entry for each loss")
-        return update_groups(state, losses, groups, self.gamma, self.window, self.ball)
+            if weights is not None and state.weights is None:
+                raise ValueError("weights need a state that has room for them: make it with init()")
+            return _update_window(state, batch, self.gamma, self.ball)
+        require_seen_groups(self.ball, weights is not None)
+        groups = as_groups(groups, self.num_groups, not batch.uniform)
+        _require_broadcast(groups, "groups", batch.losses.shape)
+        return update_groups(state, batch, groups, self.gamma, self.window, self.ball)
 
 
 def running_risk(
@@ -135,8 +149,8 @@ def running_risk(
     With $q$ that worst case and $p$ the reference, the gradient is the batch's mean of
     $(q_i / p_i) \nabla \ell_i$.
 
-    Without groups it can diverge at a high learning rate: a row that towers over the window takes
-    the whole step, with the large gradient that its loss brings. Clip gradients, or use
+    Without groups it can diverge at a high learning rate: a loss far above the window's others
+    gets nearly all the weight, just when its gradient is large. Clip gradients, or use
     `resampler` where a pass over the data is affordable.
 
     Args:
@@ -144,7 +158,7 @@ def running_risk(
         num_groups: If given, only the mix of groups may shift, and the state is each group's
             running mean. Otherwise the state is the losses themselves.
         window: About how many recent losses count.
-        ball: One of `wcgibbs.balls`; KL by default. One with arrays of its own needs groups.
+        ball: One of `wcgibbs.balls`; KL by default. `WithinGroups` and `Moments` need groups.
 
     Returns:
         A `RunningRisk`.
@@ -166,65 +180,105 @@ def running_risk(
     return RunningRisk(as_gamma(gamma), num_groups, window, ball)
 
 
-def _worst_case(atoms: Atoms, gamma: Array, ball: Ball | None) -> tuple[Array, Array]:
-    """The worst-case weights and risk, held constant in the losses; NaN if the solve failed."""
-    worst = worst_case_of(lax.stop_gradient(atoms), gamma, ball)
-    risk = nan_unless(is_answer(worst.status), worst.risk)
-    return lax.stop_gradient(worst.measure.weights), risk
+def require_seen_groups(ball: Ball | None, weighted: bool) -> None:
+    if weighted and ball is not None and ball._counts_unseen:
+        raise ValueError(
+            "a group of weight 0 has no running mean, so unseen=True has no effect on batches with "
+            "groups and weights: leave out unseen=True, or train on the full batch"
+        )
 
 
-def _finish(loss: Array, updated: State, state: State) -> tuple[Array, State]:
-    updated = jax.tree.map(
-        lambda new, old: lax.stop_gradient(new).astype(old.dtype), updated, state
+def _as_batch(losses: ArrayLike, where: ArrayLike | None, weights: ArrayLike | None) -> Atoms:
+    losses = as_floats(losses, "losses")
+    if not losses.size:
+        raise ValueError(f"losses must hold at least one entry; got shape {losses.shape}")
+    mask = masses = None
+    if where is not None:
+        _require_broadcast(mask := as_array(where, "where"), "where", losses.shape)
+        if jnp.issubdtype(mask.dtype, jnp.floating):
+            raise ValueError(f"where must be boolean or integer; got dtype {mask.dtype}")
+    if weights is not None:
+        _require_broadcast(masses := as_floats(weights, "weights"), "weights", losses.shape)
+        if on_host(masses):
+            log_of_weights(masses, "weights", allow_empty=True)  # It raises on a bad weight.
+    return Atoms(losses, mask=mask, weights=masses)
+
+
+def _require_broadcast(array: Array, name: str, shape: tuple[int, ...]) -> None:
+    pairs = zip(array.shape[::-1], shape[::-1], strict=False)
+    if array.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
+        raise ValueError(f"{name} must have shape {shape}, or broadcast to it; got {array.shape}")
+
+
+def _rows(batch: Atoms, dtype: jnp.dtype, unseen: bool = False) -> tuple[Array, Array, Array]:
+    """Vectors of the losses, of the weights and of which rows count. The other rows hold zeros."""
+    losses = batch.losses
+    weights, mask = (
+        spread_like(jnp.asarray(1 if x is None else x), losses).ravel()
+        for x in (batch.weights, batch.mask)
     )
+    counted = (mask != 0) & (unseen | (weights != 0))
+    losses, weights = (jnp.where(counted, x.astype(dtype), 0) for x in (losses.ravel(), weights))
+    return losses, lax.stop_gradient(weights), counted
+
+
+def _ratio(a: Array, b: Array) -> Array:
+    """`a / b`, or 0 where `b` is 0."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def _if_finite(loss: Array, updated: State, state: State) -> tuple[Array, State]:
+    """The loss, with the updated state if the loss is finite and otherwise with the old one."""
+    if state.weights is None:
+        updated = updated._replace(weights=None)
+    updated = jax.tree.map(lambda x, old: lax.stop_gradient(x).astype(old.dtype), updated, state)
     return loss, select(jnp.isfinite(loss), updated, state)
 
 
 @jax.jit
 def _update_window(
-    state: WindowState, losses: Array, gamma: Array, ball: Ball | None
+    state: WindowState, batch: Atoms, gamma: Array, ball: Ball | None
 ) -> tuple[Array, WindowState]:
-    size, window = len(losses), len(state.losses)
-    recent = jnp.concatenate([losses, state.losses.astype(losses.dtype)])
-    count = state.filled + size
-    weights, risk = _worst_case(Atoms(recent, mask=jnp.arange(len(recent)) < count), gamma, ball)
-    # The batch is `size / count` of the window, so its weights are scaled up to stand for all.
-    change = (
-        (weights[:size] * (losses - lax.stop_gradient(losses))).sum()
-        * count.astype(risk.dtype)
-        / size
-    )
-    return _finish(risk + change, WindowState(recent[:window], jnp.minimum(count, window)), state)
+    window, unseen = len(state.losses), ball is not None and ball._counts_unseen
+    losses, weights, counted = replicated(_rows(batch, batch.losses.dtype, unseen))
+    in_use = jnp.arange(window, dtype=jnp.int32) < state.filled
+    stored = in_use if state.weights is None else jnp.where(in_use, state.weights, 0)
+    pairs = (losses, state.losses), (weights, stored), (counted, in_use)
+    recent, masses, mask = (jnp.concatenate([new, old.astype(new.dtype)]) for new, old in pairs)
+    worst = constant_worst_case(Atoms(recent, mask=mask, weights=masses), gamma, ball)
+    # The batch is only a part of the window's mass, so its gradient is scaled up to the whole.
+    slopes = worst.measure.weights[: len(losses)] * _ratio(masses.sum(), weights.sum())
+    loss = worst.risk + (slopes * (losses - lax.stop_gradient(losses))).sum()
+    if not batch.uniform:  # Rows that do not count take no room in the window.
+        recent, masses = (jnp.compress(mask, x, size=window) for x in (recent, masses))
+    filled = jnp.minimum(mask.sum(dtype=jnp.int32), window)
+    return _if_finite(loss, WindowState(recent[:window], filled, masses[:window]), state)
 
 
 @jax.jit(static_argnums=4)
 def update_groups(
-    state: GroupState,
-    losses: Array,
-    groups: Array,
-    gamma: Array,
-    window: int,
-    ball: Ball | None,
+    state: GroupState, batch: Atoms, groups: Array, gamma: Array, window: int, ball: Ball | None
 ) -> tuple[Array, GroupState]:
-    size, num_groups = len(losses), len(state.means)
-    dtype = float_dtype(losses, state.means)
+    dtype, num_groups = float_dtype(batch.losses, state.means), len(state.means)
     old = jax.tree.map(lambda x: x.astype(dtype), state)
-    wide = losses.astype(dtype)
-    counts = jnp.zeros(num_groups, jnp.int32).at[groups].add(1).astype(dtype)
-    seen = counts > 0
-    # A group that is absent keeps its mean, but the evidence for it fades.
+    rows = *_rows(batch, dtype), spread_like(groups, batch.losses).ravel()
+    losses, weights, counted, groups = replicated(rows)
+    valid = (~counted | ((groups >= 0) & (groups < num_groups) & (weights > 0))).all()
+    # A plain scatter is exact for whole numbers, and faster.
+    add = segment_sum if batch.weighted else jax.ops.segment_sum
+    size, counts = counted.sum(dtype=dtype), add(weights, groups, num_groups)
+    # A group that is absent keeps its mean, but the evidence for that mean decays.
     faded = old.evidence * (window / (window + size))
     evidence = faded + counts
-    # As shares of the evidence, so that no sum of large losses overflows.
-    fresh = segment_sum(lax.stop_gradient(wide) / evidence[groups], groups, num_groups)
-    means = jnp.where(seen, faded / jnp.where(seen, evidence, 1) * old.means + fresh, old.means)
-    memory = _SHARE_MEMORY * window
+    # Each loss is divided by the evidence before the sum, so that large losses cannot overflow.
+    fresh = segment_sum(_ratio(weights, evidence[groups]) * losses, groups, num_groups)
+    means = jnp.where(counts > 0, _ratio(faded, evidence) * old.means + fresh, old.means)
+    means, memory = lax.stop_gradient(means), _SHARE_MEMORY * window
     totals = old.counts * (memory / (memory + size)) + counts
 
-    weights, risk = _worst_case(Atoms(means, safe_log(totals)), gamma, ball)
-    lifts = jnp.where(totals > 0, weights * totals.sum() / totals, 0)
-    # About the running risk, so that the batch's own mix of groups adds no noise to the value.
-    loss = risk + (lifts[groups] / size * (wide - means[groups])).sum()
-    valid = ((groups >= 0) & (groups < num_groups)).all()
-    loss = nan_unless(valid, loss.astype(losses.dtype))
-    return _finish(loss, GroupState(means, evidence, totals), state)
+    worst = constant_worst_case(Atoms(means, safe_log(totals), totals > 0), gamma, ball)
+    lifts = worst.measure.weights * _ratio(totals.sum(), totals)
+    # The losses are centred on their groups' means, so the batch's mix of groups adds no noise.
+    change = lifts[groups] * _ratio(weights, weights.sum()) * (losses - means[groups])
+    loss = nan_unless(valid, (worst.risk + change.sum()).astype(batch.losses.dtype))
+    return _if_finite(loss, GroupState(means, evidence, totals, worst.measure.weights), state)
