@@ -298,6 +298,12 @@ def test_the_gibbs_certificate_is_the_least_bound(masses, risks):
     assert 1 <= float(shifted) / coin(least, 0.1) < 1 + 1e-4
 
 
+def test_a_clearly_best_model_takes_the_whole_posterior():
+    prior = wg.Measure.empirical(np.arange(4), [1, 1, 0, 0])
+    found = wg.bounds.gibbs_certificate(prior, [0.1, 0.4, 0, 0], 500).check()
+    close([found.train_risk, found.kl], [0.1, np.log(2)], atol=1e-5)
+
+
 def test_the_gibbs_certificate_under_transformations(x64):
     def fields(x):
         prior = wg.Measure(np.arange(3), jax.nn.log_softmax(x[:3]))

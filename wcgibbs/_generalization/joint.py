@@ -51,25 +51,16 @@ class Joint:
 
     The table has one *slice* for each sample. If a slice is not a probability, or the slices differ
     on the law of $W$ by more than 1e-3 in total variation, it raises `ValueError`. Under a
-    transformation the table becomes NaN instead.
+    transformation the table becomes NaN instead. Each argument is kept as an attribute.
 
     Args:
         models: The `m` models, a pytree with a leading axis.
         data: The `k` values that a sample can take, likewise.
         log_weights: $\log P(W, Z_i)$, with a slice for each sample.
-        num_samples: `n`, when one slice stands for that many equal ones.
-        information: $I(W; S)$ for the whole dataset $S$, where it is known.
+        num_samples: The size of a dataset. Give it when one slice stands for that many equal ones.
+        information: $I(W; S)$ for the whole dataset $S$; None or NaN where it is not known.
         independent: Whether the samples are independent, as the bound on `information` needs.
-        sampled: Whether the table is an estimate from sampled datasets.
-
-    Attributes:
-        models: The models.
-        data: The values of a sample.
-        log_weights: The table.
-        information: $I(W; S)$; None or NaN where it is not known.
-        num_samples: The size of a dataset.
-        independent: Whether the samples are independent.
-        sampled: Whether the table is an estimate, as its gap and its bounds then are.
+        sampled: Whether the table, and so its gap and bounds, is estimated from sampled datasets.
 
     Examples:
         >>> import numpy as np

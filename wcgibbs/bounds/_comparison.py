@@ -34,12 +34,6 @@ class Comparison(Report):
         estimated: Whether the gap and the bounds are estimates from sampled datasets.
         gap_stderr: The standard error of `gap`, or None if it is exact or not known.
         stderrs: The standard error of each bound, by name, where it is known.
-
-    Examples:
-        >>> import wcgibbs as wg
-        >>> found = wg.bounds.supersample([[0, 0], [0, 1]], [[0, 1], [1, 1]])
-        >>> found.estimated, min(found.bounds, key=found.bounds.get)
-        (True, 'binary KL')
     """
 
     gap: float

@@ -56,12 +56,6 @@ class GibbsCertificate(Checked):
             sample.
         sampled: Whether it comes from a `gibbs_smc` sample. Then `kl` and `train_risk` are
             estimates, and `risk` does not cover their Monte Carlo error.
-
-    Examples:
-        >>> import wcgibbs as wg
-        >>> found = wg.bounds.gibbs_certificate(wg.Measure.empirical([0, 1]), [0.1, 0.4], 500)
-        >>> print(f"{found.check().train_risk:.3f} {found.kl:.3f}")
-        0.100 0.693
     """
 
     risk: Annotated[Array, ""]
@@ -76,7 +70,7 @@ class GibbsCertificate(Checked):
         sample = "the sample failed: its own check() says what to do"
         return {
             Status.NONFINITE: "an input is NaN, a risk is outside [0, 1], the prior's mass is not "
-            "1, or n, gamma or level is out of its range",
+            "1, n, gamma or level is out of its range, or the ball could not be solved",
             Status.MAX_STEPS: sample,
             Status.INACCURATE: sample,
         }
@@ -122,9 +116,10 @@ def gibbs_certificate(
         >>> import wcgibbs as wg
         >>> prior, risks = wg.Measure.empirical([0, 1, 2]), [0.1, 0.12, 0.4]
         >>> for gamma in (0, 0.1):
-        ...     print(f"{wg.bounds.gibbs_certificate(prior, risks, 500, gamma=gamma).risk:.3f}")
-        0.162
-        0.345
+        ...     found = wg.bounds.gibbs_certificate(prior, risks, 500, gamma=gamma).check()
+        ...     print(f"{found.train_risk:.3f} {found.risk:.3f}")
+        0.100 0.162
+        0.100 0.345
     """
     if isinstance(prior, GibbsSample):
         if prior.kl is None or prior.lam is None or prior.risks is None:

@@ -55,6 +55,8 @@ def supersample(
         >>> found = wg.bounds.supersample(train, test)
         >>> print(f"{found.gap:.3f} {found.gap_stderr:.3f} {found.bounds['binary KL']:.3f}")
         0.375 0.125 0.458
+        >>> found.estimated, min(found.bounds, key=found.bounds.get)
+        (True, 'binary KL')
     """
     train, test = _as_losses(train_losses, "train_losses"), _as_losses(test_losses, "test_losses")
     require_shape(test, train.shape, "test_losses", "one partner for each training row")
