@@ -199,6 +199,16 @@ def test_saddle_statuses(x64):
     assert saddle(prior * [1, 1, 1, 0], reference, padded, 0.25, 0.25).posterior.weights[3] == 0
 
 
+def test_a_saddle_on_a_quadrature_rule_that_cannot_resolve_it_is_flagged():
+    rule = wg.Measure.gaussian(0.0, 1.0, 20)
+    w, z = np.meshgrid(rule.points, rule.points, indexing="ij")
+    # The loss separates, and each side's tilt of a normal law is worth 1 / 2 over its temperature.
+    close(wg.saddle_point(rule, rule, w + z, 1.0, 0.5).check().value, -0.5 + 1, 1e-5)
+    # The first value is infinite, and the second posterior is narrower than the nodes.
+    for table in (w + np.exp(z), 100 * w**2 + z):
+        assert wg.saddle_point(rule, rule, table, 1.0, 0.5).status == wg.Status.INACCURATE
+
+
 @pytest.mark.exhaustive
 def test_the_saddle_has_second_derivatives_inside_a_scan(x64):
     def value(lam):

@@ -52,12 +52,13 @@ def test_validation_returns_the_best_step_and_resume_goes_on_from_the_last():
         validated(30, validation=broken).check()
 
 
-def test_patience_stops_each_lane_by_itself():
-    def run(offset, resume=None):
-        held_out = train.Validation(HELD_OUT + offset, gamma=0.2, every=4)
-        return validated(30, validation=held_out, patience=2, resume=resume)
+def with_patience(offset, resume=None):
+    held_out = train.Validation(HELD_OUT + offset, gamma=0.2, every=4)
+    return validated(30, validation=held_out, patience=2, resume=resume)
 
-    found = jax.device_get(jax.vmap(run)(np.array([0.0, 9.0])).check())
+
+def test_patience_stops_each_lane_by_itself():
+    found = jax.device_get(jax.vmap(with_patience)(np.array([0.0, 9.0])).check())
     assert found.validation_steps[0].tolist() == [0, 4, 8, 12, 16, 20, 24, 28, 30]
     best = np.nanargmin(found.validation_history[0])
     assert np.isfinite(found.validation_history).sum(1).tolist() == [best + 3, 9]
@@ -66,7 +67,12 @@ def test_patience_stops_each_lane_by_itself():
     risk = numpy_worst_case((found.params[0] - HELD_OUT) ** 2, 0.2)[0]
     close(found.validation_history[0, best], risk, 1e-5)
 
-    later = jax.vmap(run)(np.array([9.0, 9.0]), found).check()
+
+@pytest.mark.exhaustive
+def test_lanes_that_stopped_at_different_steps_resume_from_their_own():
+    found = jax.vmap(with_patience)(np.array([0.0, 9.0]))
+    best = np.nanargmin(found.validation_history[0])
+    later = jax.vmap(with_patience)(np.array([9.0, 9.0]), found).check()
     totals = [4 * (best + 2) + 30, 60]
     assert np.isfinite(later.history).tolist() == [[i < n for i in range(60)] for n in totals]
     assert later.validation_steps[:, -1].tolist() == later.steps.tolist() == totals

@@ -79,7 +79,7 @@ def test_refusals(gamma, options, message):
 
 
 LOSSES = np.array([0.0, -np.inf, 1.0, 3.0, -np.inf])
-KEPT = LOSSES > -np.inf
+KEPT = -np.inf < LOSSES
 
 
 def dropped(losses, gamma, masses):

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from wcgibbs._backend.lanes import in_any_lane
 from wcgibbs._core.logspace import log_normalize, softmax_and_log
-from wcgibbs._core.pytree import PyTree, pytree_dataclass
+from wcgibbs._core.pytree import pytree_dataclass
 from wcgibbs._core.status import Checked, Status, first_status, nan_unless
 from wcgibbs._generalization.datasets import (
     Block,
@@ -21,10 +21,9 @@ from wcgibbs._generalization.datasets import (
 )
 from wcgibbs._generalization.information import Information, Posteriors, information
 from wcgibbs._gibbs import halves
+from wcgibbs._gibbs.posterior import rule_is_too_coarse
 from wcgibbs._inputs.arrays import ArrayLike, Key, as_count, as_scalar
 from wcgibbs._measures.measure import Measure, as_measure, as_probability
-from wcgibbs._measures.resolution import unresolved_share
-from wcgibbs._measures.rules import grid_shape, rule_of
 from wcgibbs._measures.tables import PairLoss, centre, loss_table, masked, matmul
 
 _PRODUCTS_PER_TERM = 32  # A matrix product is this much cheaper than a term with an `exp`.
@@ -32,7 +31,6 @@ _NEGLIGIBLE = -1e4  # A model whose log-odds are always below this affects no fl
 _IDENTITY_TOLERANCE = 1e-3
 _IDENTITY_STDERRS = 6
 _NOISE_ULPS = 32
-_MAX_UNRESOLVED = 0.02  # Of the mass. On Gaussian posteriors, I is then off by under 0.1%.
 
 
 @pytree_dataclass
@@ -177,7 +175,7 @@ def _gibbs_gap(
             in_any_lane(~accurate), lambda: information(datasets, algorithm, work), lambda: quick
         )
     sound = feasible & jnp.isfinite(table).all()
-    unresolved = _unresolved(prior.points, jnp.stack([log_limit, found.log_law]))
+    unresolved = rule_is_too_coarse(prior.points, jnp.stack([log_limit, found.log_law]))
     status = first_status(
         (defined & ~feasible, Status.INFEASIBLE),
         (~sound | ~jnp.isfinite(found.means).all(), Status.NONFINITE),
@@ -204,19 +202,6 @@ def _centred(log_prior: Array, log_source: Array, table: Array, lam: Array) -> t
     offsets, rest = centre(table, pivot, live)
     log_prior = jnp.where(out, -jnp.inf, log_prior - jnp.where(out, 0, offsets) * (1 / lam))
     return log_normalize(log_prior), masked(rest, log_prior, log_source)
-
-
-def _unresolved(models: PyTree, log_laws: Array) -> Array:
-    """Whether the models are the nodes of a quadrature rule that is too coarse for these laws.
-
-    Any other models are a discrete prior, on which a posterior may be as narrow as it likes.
-    """
-    shape = grid_shape(models)
-    if shape is None:
-        return jnp.asarray(False)
-    rule = rule_of(models)
-    shares = unresolved_share(log_laws, shape, rule.legendre)
-    return rule.recognised & (shares > _MAX_UNRESOLVED).any()
 
 
 def _identity_holds(found: Information, lam: Array) -> Array:

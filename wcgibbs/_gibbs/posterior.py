@@ -5,13 +5,17 @@ from __future__ import annotations
 from typing import Annotated
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._core.atoms import Atoms
+from wcgibbs._core.pytree import PyTree
 from wcgibbs._core.status import nan_unless
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar
 from wcgibbs._measures.atoms import as_atoms
 from wcgibbs._measures.measure import Loss, Measure, as_measure, reweighted
+from wcgibbs._measures.resolution import MAX_UNRESOLVED, unresolved_share
+from wcgibbs._measures.rules import grid_shape, rule_of
 from wcgibbs._worst_case.tilts import tilted_log_weights
 
 
@@ -47,3 +51,16 @@ def log_posterior(log_prior: Array, risks: Array, lam: Array) -> Array:
     return tilted_log_weights(
         Atoms(-risks, log_prior), nan_unless(lam >= 0, lam.astype(risks.dtype))
     )
+
+
+def rule_is_too_coarse(points: PyTree, log_laws: Array) -> Array:
+    """Whether the points are the nodes of a quadrature rule that cannot resolve these tilts of it.
+
+    Any other points count as discrete, and a tilt of them may be as narrow as it likes.
+    """
+    shape = grid_shape(points)
+    if shape is None:
+        return jnp.asarray(False)
+    rule = rule_of(points)
+    shares = unresolved_share(log_laws, shape, rule.legendre)
+    return rule.recognised & (shares > MAX_UNRESOLVED).any()

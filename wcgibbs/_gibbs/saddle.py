@@ -19,7 +19,7 @@ from wcgibbs._core.divergence import kl, kl_density
 from wcgibbs._core.logspace import log_normalize
 from wcgibbs._core.pytree import pytree_dataclass, select
 from wcgibbs._core.status import Checked, Status, first_status, nan_unless
-from wcgibbs._gibbs.posterior import log_posterior
+from wcgibbs._gibbs.posterior import log_posterior, rule_is_too_coarse
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar
 from wcgibbs._inputs.limits import require_within
 from wcgibbs._measures.measure import Measure, as_measure, reweighted, rounding_of
@@ -47,7 +47,8 @@ class SaddlePoint(Checked):
         worst_case: $P$, the tilt of the reference by the loss averaged over `posterior`.
         value: The objective at $(Q, P)$.
         status: A `Status`. It is `CONVERGED` only if `duality_gap` is within 200 ulp of the two
-            KL terms plus the loss's mean absolute deviation under $Q$ and $P$.
+            KL terms plus the loss's mean absolute deviation under $Q$ and $P$. It is `INACCURATE`
+            if either measure is a quadrature rule that cannot resolve its tilt.
         duality_gap: A bound on the error of `value`.
         steps: How many extragradient steps were taken.
     """
@@ -64,6 +65,8 @@ class SaddlePoint(Checked):
             Status.INFEASIBLE: "give both measures some mass, and use a positive lam and beta",
             Status.MAX_STEPS: "the temperatures are too small for these losses: use float64, or a "
             "larger lam * beta",
+            Status.INACCURATE: "a quadrature rule cannot resolve its tilt: give it more nodes. If "
+            "that does not help, the true value may be infinite",
         }
 
 
@@ -108,9 +111,8 @@ def saddle_point(
         "use fewer models, or pool the points into cells",
     )
     table = loss_table(prior, reference, loss)
-    (log_q, log_p), *scalars = _equilibrium(
-        prior.log_weights, reference.log_weights, table, lam, beta, rounding_of(prior, reference)
-    )
+    rounding = rounding_of(prior, reference)
+    (log_q, log_p), *scalars = _equilibrium(prior, reference, table, lam, beta, rounding)
     return SaddlePoint(reweighted(prior, log_q), reweighted(reference, log_p), *scalars)
 
 
@@ -159,10 +161,10 @@ class _Game(NamedTuple):
 
 @jax.jit(static_argnums=5)
 def _equilibrium(
-    log_prior: Array, log_reference: Array, table: Array, lam: Array, beta: Array, rounding: float
+    prior: Measure, reference: Measure, table: Array, lam: Array, beta: Array, rounding: float
 ) -> tuple[Pair, Array, Array, Array, Array]:
     log_prior, log_reference, lam, beta = (
-        x.astype(table.dtype) for x in (log_prior, log_reference, lam, beta)
+        x.astype(table.dtype) for x in (prior.log_weights, reference.log_weights, lam, beta)
     )
     log_models, log_points = log_normalize(log_prior), log_normalize(log_reference)
     model = _safest(table, lam * log_models, beta * log_points)
@@ -189,12 +191,14 @@ def _equilibrium(
     gap, eps = fixed.duality_gap(found), jnp.finfo(table.dtype).eps
     tolerance = _GAP_ULPS * eps * size + (_NOISE_ULPS * eps) ** 2 * (lam + beta)
     empty = (log_prior == -jnp.inf).all() | (log_reference == -jnp.inf).all()
+    coarse = rule_is_too_coarse(prior.points, log_q) | rule_is_too_coarse(reference.points, log_p)
     status = first_status(
         (empty | (lam <= 0) | (beta <= 0), Status.INFEASIBLE),
         (~jnp.isfinite(value) | jnp.isnan(gap) | ~jnp.isfinite(table).all(), Status.NONFINITE),
         (gap > tolerance, Status.MAX_STEPS),
+        (coarse, Status.INACCURATE),
     )
-    sound = (status == int(Status.CONVERGED)) | (status == int(Status.MAX_STEPS))
+    sound = (status != int(Status.INFEASIBLE)) & (status != int(Status.NONFINITE))
     log_q, log_p, value = (nan_unless(sound, x) for x in (log_q, log_p, value))
     return (log_q, log_p), value, status, gap, steps
 
