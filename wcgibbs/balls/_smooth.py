@@ -120,16 +120,23 @@ class Smooth(Ball):
             shortfall = radius - here.spent
             step = logit_step(here.spent - span.least, limit - here.spent, shortfall, here.growth)
             step = toward(step, shortfall)
-            close = (abs(shortfall) <= tolerance + here.noise) | (abs(step) <= 2 * info.eps)
+            # At a kink Newton's step is tiny however far the root is, so a gross miss goes on.
+            stuck = abs(step) <= 2 * info.eps
+            close = abs(shortfall) <= tolerance + here.noise
+            close |= stuck & ~misses(here, radius, _GROSSLY)
+            step = jnp.where(stuck, jnp.sign(shortfall) * 2 * info.eps, step)
             unsure = jnp.isinf(here.noise)
             finished, trusted = self._finish(here, step, shortfall)
             here = select(trusted & ~unsure, finished, here)
             found = ~unsure & (close | trusted | (here.last & (shortfall > 0)))
             step, finite = jnp.where(unsure, 0, step), jnp.isfinite(here.spent + here.risk)
             sound = here.sound & ~jnp.isnan(here.spent)
+            # Of two candidates around a jump, the dual loses fewer digits from the lower one.
+            too_high = (shortfall < 0) & misses(here, radius, _GROSSLY)
+            too_high &= (before.best.spent < radius) & ~jnp.isnan(before.best.risk)
             progress = _Progress(
-                best=select(finite & ~unsure, here, before.best),
-                frame=select(finite | unsure, here.frame, before.frame),
+                best=select(finite & ~unsure & ~too_high, here, before.best),
+                frame=select(finite | unsure, here.frame, before.best.frame),
                 sound_below=jnp.where(step > 0, sound, before.sound_below),
                 sound_above=jnp.where(step < 0, sound, before.sound_above),
             )

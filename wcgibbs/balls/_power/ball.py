@@ -24,6 +24,7 @@ from wcgibbs.balls._smooth import Candidate, Smooth, misses, tolerance_of
 
 _NEAR_BASE = 64.0
 _STEP_NEAR_POLE = 8.0  # In log t. A longer step could land so near the pole that the sums overflow.
+_BLUR = 1e-4  # The largest rounding error of a cutoff, relative to the risk, that is trusted.
 _OFF_CENTRE = 1.0  # A log-mass beyond this costs the divergence its digits.
 
 
@@ -100,14 +101,22 @@ class Power(Smooth):
         lies far below the largest loss.
         """
         frame, m = root.point.frame, self._m
-        t = frame.slope(m) / _NEAR_BASE
-        top = frame.centre(m)[0] + (_NEAR_BASE - 1) * m / frame.slope(m)
-        log_peak = jnp.full_like(t, m * math.log(_NEAR_BASE))
+        # The new top's base: well above 1, and above any rounding error in the cutoff.
+        base = _NEAR_BASE * jnp.maximum(1, jnp.finfo(radius.dtype).eps * frame.top_base(m) / 8)
+        t, log_peak = frame.slope(m) / base, m * jnp.log(base)
+        top = frame.centre(m)[0] + (base - 1) * m / frame.slope(m)
         nearer = Frame(t, log_peak, jnp.zeros_like(t), top, frame.pin)
         needed = (root.steps > 0) & root.found & (frame.top_base(m) > 4 * _NEAR_BASE)
         needed &= misses(root.point, radius, 2)
         finer = self._search(atoms, span, radius, t, nearer, needed)
-        return select(needed, finer._replace(steps=root.steps + finer.steps), root)
+        root = select(needed, finer._replace(steps=root.steps + finer.steps), root)
+        # If the radius is still missed, the risk is only as exact as the cutoff is placed.
+        found = root.point
+        risk = found.risk + self._rise(found, radius)
+        blur = jnp.finfo(t.dtype).eps * m / found.frame.t
+        placed = blur <= _BLUR * (abs(risk) + m / found.frame.slope(m))
+        sound = found.sound & (placed | ~misses(found, radius, 2))
+        return root._replace(point=found._replace(sound=sound))
 
     def _pinned(self, atoms: Atoms, span: Span, radius: Array, near: Candidate) -> Candidate:
         """Completes a search that ended with the cutoff or the pole within rounding of a loss.
@@ -188,12 +197,14 @@ class Power(Smooth):
         beyond = (
             (frame.log_peak == highest) & (highest < summary.surprise) & (log_mass < -(eps**0.5))
         )
+        spent = (raw - correction) * per_mass
+        spent = jnp.where(jnp.isinf(spent), jnp.nan, spent)  # A peak too high overflows as well.
         frame = frame._replace(log_peak=log_peak, elasticity=elasticity)
         return Candidate(
             frame,
             risk=centre + (remainder + score / slope),
             beta=scale / (slope * self._unit),
-            spent=jnp.where(beyond, jnp.inf, (raw - correction) * per_mass),
+            spent=jnp.where(beyond, jnp.inf, spent),
             growth=growth,
             noise=jnp.where(
                 centred | beyond | ~jnp.isfinite(log_mass), finite_or_zero(noise), jnp.inf
