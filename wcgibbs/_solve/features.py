@@ -14,17 +14,17 @@ from wcgibbs._core.logspace import finite_or_zero, safe_log
 from wcgibbs._core.stream import Stored, Stream
 
 
-class Rows(NamedTuple):
+class FeaturedAtoms(NamedTuple):
     atoms: Atoms  # With log-weights.
     features: Array  # Of shape (d, *atoms).
 
     @classmethod
-    def of(cls, atoms: Atoms, features: Array) -> "Rows":
+    def of(cls, atoms: Atoms, features: Array) -> "FeaturedAtoms":
         """From features of shape `(*atoms, d)`."""
         features = jnp.moveaxis(features.astype(atoms.losses.dtype), -1, 0)
         return cls(atoms, spread_like(features, atoms.losses[None]))
 
-    def stored(self) -> Stored["Rows"]:
+    def stored(self) -> Stored["FeaturedAtoms"]:
         return Stored(self, self.atoms.axis_name)
 
     def along(self, vector: Array) -> Array:
@@ -39,7 +39,7 @@ class Rows(NamedTuple):
         live = self.atoms.log_masses() > -jnp.inf
         return jnp.where(live[None], self.features - self.along(centre), 0)
 
-    def tilted(self, exponent: Array) -> "Rows":
+    def tilted(self, exponent: Array) -> "FeaturedAtoms":
         log_weights = self.atoms.log_masses() + exponent
         return self._replace(atoms=dataclasses.replace(self.atoms, log_weights=log_weights))
 
@@ -57,10 +57,12 @@ class Bounds(NamedTuple):
     slack: Array  # What rounding may have done to the bounds.
 
 
-def standardize(rows: Stream[Rows], low: Array, high: Array) -> tuple[Stream[Rows], Bounds]:
+def standardize(
+    rows: Stream[FeaturedAtoms], low: Array, high: Array
+) -> tuple[Stream[FeaturedAtoms], Bounds]:
     """The weights must be normalised. Centring on the bounds makes a face exactly 0."""
 
-    def mean(features_of: Callable[[Rows], Array]) -> Array:
+    def mean(features_of: Callable[[FeaturedAtoms], Array]) -> Array:
         found = rows.reduce(lambda r: sums_of(jnp.exp(r.atoms.log_masses()), features_of(r)))
         return lax.stop_gradient(found)
 
@@ -84,19 +86,19 @@ class Tilted(NamedTuple):
     highest: Array  # The largest exponent of an atom with mass.
 
 
-def moments_of(rows: Stream[Rows], multipliers: Array) -> Tilted:
+def moments_of(rows: Stream[FeaturedAtoms], multipliers: Array) -> Tilted:
     """Takes three passes."""
 
-    def log_weights(r: Rows) -> Array:
+    def log_weights(r: FeaturedAtoms) -> Array:
         return r.atoms.log_masses() + r.combine(multipliers)
 
-    def peaks(r: Rows) -> tuple[Array, Array]:
+    def peaks(r: FeaturedAtoms) -> tuple[Array, Array]:
         return log_weights(r).max(), r.atoms.only_live(r.combine(multipliers), -jnp.inf).max()
 
     peak, highest = rows.reduce(peaks, MAX)
     peak = finite_or_zero(peak)
 
-    def first_moments(r: Rows) -> tuple[Array, Array, Array]:
+    def first_moments(r: FeaturedAtoms) -> tuple[Array, Array, Array]:
         weights = jnp.exp(log_weights(r) - peak)
         return weights.sum(), sums_of(weights, r.features), sums_of(weights, abs(r.features))
 

@@ -15,7 +15,7 @@ from wcgibbs._backend.derivative import push_forward, with_derivative
 from wcgibbs._core.pytree import select
 from wcgibbs._core.status import Status, first_status
 from wcgibbs._core.stream import Stream
-from wcgibbs._solve.features import Bounds, Rows, Tilted, moments_of
+from wcgibbs._solve.features import Bounds, FeaturedAtoms, Tilted, moments_of
 from wcgibbs._solve.tangents import solve_ridged
 
 _MAX_STEPS = 200  # A target on the edge of the features' hull gains only a factor of e a step.
@@ -37,7 +37,7 @@ class Trial(NamedTuple):
     status: Array  # MAX_STEPS until something is proved.
 
 
-def _try(rows: Stream[Rows], limits: Bounds, multipliers: Array) -> Trial:
+def _try(rows: Stream[FeaturedAtoms], limits: Bounds, multipliers: Array) -> Trial:
     low, high, _, slack = limits
     eps, tilted = jnp.finfo(multipliers.dtype).eps, moments_of(rows, multipliers)
     log_partition, means, sizes = tilted.log_partition, tilted.means, tilted.sizes
@@ -69,14 +69,14 @@ def _among(free: Array, matrix: Array) -> Array:
     return jnp.where(free[:, None] & free[None, :], matrix, 0)
 
 
-def match(rows: Rows, bounds: Bounds, start: Array) -> tuple[Array, Array, Array]:
+def match(rows: FeaturedAtoms, bounds: Bounds, start: Array) -> tuple[Array, Array, Array]:
     """The multipliers, differentiable in the rows and the bounds; the status; and the steps."""
     found, steps = minimize(lax.stop_gradient(rows).stored(), *lax.stop_gradient((bounds, start)))
     multipliers = with_derivative(_multipliers_rule, found.multipliers, (rows, bounds, found.side))
     return multipliers, found.status, steps
 
 
-def minimize(rows: Stream[Rows], bounds: Bounds, start: Array) -> tuple[Trial, Array]:
+def minimize(rows: Stream[FeaturedAtoms], bounds: Bounds, start: Array) -> tuple[Trial, Array]:
     """The best trial, and the steps that it took. It has no derivative."""
     State = tuple[Trial, Array, Array, Array]
 
@@ -113,7 +113,7 @@ def _multipliers_rule(multipliers: Array, inputs: Any, tangents: Any) -> Array:
     """The multipliers move so as to keep each bound that binds met."""
     rows, bounds, side = inputs
 
-    def miss(rows: Rows, bounds: Bounds) -> Array:
+    def miss(rows: FeaturedAtoms, bounds: Bounds) -> Array:
         # Where the two bounds are equal, the one that is pressed on is the one that counts.
         binding = jnp.where(multipliers > 0, bounds.low, bounds.high)
         return jnp.where(side == 0, 0, moments_of(rows.stored(), multipliers).means - binding)

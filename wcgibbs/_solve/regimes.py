@@ -39,9 +39,9 @@ def classify(span: Span, radius: Array) -> Array:
     # A least radius other than 0 was computed, so a radius within its rounding is meant to be it.
     slack = jnp.where(span.least < jnp.inf, 32 * eps * abs(span.least), 0)
     return first_status(
-        (jnp.isnan(summary.flaw), Status.NONFINITE),
+        (jnp.isnan(summary.nonfinite), Status.NONFINITE),
         (summary.empty | (radius < span.least - slack) | jnp.isinf(span.least), Status.INFEASIBLE),
-        (jnp.isnan(radius + span.least) | (summary.flaw != 0), Status.NONFINITE),
+        (jnp.isnan(radius + span.least) | (summary.nonfinite != 0), Status.NONFINITE),
         (radius <= span.least + slack, Status.REFERENCE),
         (radius >= span.limit * (1 - 4 * eps), Status.SATURATED),
     )
@@ -66,5 +66,7 @@ def unscaled_risk(span: Span, radius: Array, status: Array, risk: Array) -> Arra
     """The risk in the losses' own units: NaN for a failure, but inf for a loss of +inf."""
     summary = span.summary
     risk = jnp.clip(risk, span.lowest, span.highest) / summary.inverse_scale
-    unbounded = (summary.flaw == jnp.inf) & (status == Status.NONFINITE) & (radius >= span.least)
+    unbounded = (
+        (summary.nonfinite == jnp.inf) & (status == Status.NONFINITE) & (radius >= span.least)
+    )
     return jnp.where(unbounded, jnp.inf, jnp.where(is_failure(status), jnp.nan, risk))

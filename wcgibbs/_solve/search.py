@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._core.pytree import PyTree, select
+from wcgibbs._core.status import Status
+from wcgibbs._solve.regimes import Solution, Span, trusted_risk
 
 MAX_STEPS = 100
 _FIRST_REACH = 1.5  # The longest step in log t; it doubles whenever it is used in full.
@@ -109,3 +111,33 @@ def toward(step: Array, shortfall: Array) -> Array:
     """`step` if it heads for the root, or else an endless one that does. NaN is an overshoot."""
     side = jnp.where(shortfall > 0, 1, -1).astype(step.dtype)
     return jnp.where(step * side > 0, step, side * jnp.inf)
+
+
+def search_radius(solve: Callable[[Array], Solution], span: Span, risk: Array) -> Array:
+    """Newton's method on the radius above `span.least`, for a `risk` in scaled losses."""
+    summary, info = span.summary, jnp.finfo(risk.dtype)
+    noise = 2 * info.eps * abs(risk)
+
+    def probe(excess: Array, _: Array) -> Probe:
+        solution = solve(span.least + excess)
+        reached = solution.risk * summary.inverse_scale
+        shortfall, slope = risk - reached, solution.beta * summary.inverse_scale * excess
+        step = logit_step(reached - span.lowest, span.highest - reached, shortfall, slope)
+        saturated = solution.status == Status.SATURATED
+        failed = ~jnp.isfinite(trusted_risk(solution.risk, solution.status))
+        # A last Newton step squares the error that is left.
+        close = ~saturated & ((abs(step) < info.eps**0.75) | (abs(shortfall) <= noise))
+        radius = span.least + excess * jnp.exp(jnp.where(abs(step) < 0.1, step, 0))
+        # A ball that does not know where it saturates leaves that radius to bisection.
+        known = ~jnp.isnan(solution.spent)
+        at_end = jnp.where(known, solution.spent, span.least + excess)
+        radius = jnp.where(saturated, jnp.where(shortfall > noise, jnp.inf, at_end), radius)
+        found = close | failed | (saturated & jnp.where(known, shortfall >= 0, shortfall > noise))
+        step = jnp.where(saturated, -jnp.inf, toward(step, shortfall))
+        return Probe(jnp.where(failed, jnp.nan, radius), step, found)
+
+    gaussian = (risk - span.lowest) ** 2 / (2 * summary.variance)
+    guess = jnp.where(risk >= span.highest, ceiling_of(risk.dtype), jnp.fmin(gaussian, 0.5))
+    root = search(probe, span.least, guess, None, risk > span.lowest)
+    endless = (span.limit == jnp.inf) & (risk >= span.highest)  # The risk only tends to its bound.
+    return jnp.where(endless, jnp.inf, jnp.where(root.found, root.point, jnp.nan))

@@ -26,7 +26,7 @@ class Summary(NamedTuple):
     scale is a power of two, so scaling rounds nothing.
     """
 
-    flaw: Array  # The sum of the live losses that are not finite, or NaN for a bad weight.
+    nonfinite: Array  # The sum of the live losses that are not finite, or NaN for a bad weight.
     empty: Array
     log_unit: Array  # About the largest log-mass.
     mass: Array  # In units of exp(log_unit).
@@ -36,7 +36,7 @@ class Summary(NamedTuple):
     mean: Array
     variance: Array
     third: Array  # The third central moment.
-    surprise: Array  # -log P(loss = top).
+    top_surprisal: Array  # -log P(loss = top).
     extremes: tuple[Array, Array]  # The largest and the smallest loss, as given.
     drop_cost: Array  # -log P(loss > -inf), if such atoms are dropped; otherwise 0.
 
@@ -102,9 +102,11 @@ def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
     if atoms.weighted:
         mass = rest + on_top
         odds, log_odds = rest / on_top, jnp.log(rest) - jnp.log(top_mass)
-        surprise = jnp.where(odds < jnp.inf, jnp.log1p(odds), log_odds + (log_unit - log_top_unit))
+        top_surprisal = jnp.where(
+            odds < jnp.inf, jnp.log1p(odds), log_odds + (log_unit - log_top_unit)
+        )
     else:
-        mass, surprise = more[0] if more else zero + size, jnp.log1p(rest / top_mass)
+        mass, top_surprisal = more[0] if more else zero + size, jnp.log1p(rest / top_mass)
         mass = jnp.where(dropped > 0, rest + top_mass, mass)
     empty = (top == -jnp.inf) & (depth == -jnp.inf)
     drop_cost = jnp.where(dropped > 0, jnp.where(empty, jnp.inf, jnp.log1p(dropped / mass)), 0)
@@ -113,7 +115,7 @@ def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
     m1, m2, m3 = ((x + on_top * height**k) * (1 / mass) for k, x in enumerate(sums, 1))
     variance, third = variance_and_third(m1, m2, m3)
     return Summary(
-        flaw=jnp.where(jnp.isfinite(shrunk), jnp.where(underflowed, jnp.nan, 0), shrunk),
+        nonfinite=jnp.where(jnp.isfinite(shrunk), jnp.where(underflowed, jnp.nan, 0), shrunk),
         empty=empty,
         log_unit=log_unit,
         mass=mass,
@@ -123,7 +125,7 @@ def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
         mean=jnp.clip(centre + m1, -depth * inverse_scale, top * inverse_scale),
         variance=variance,
         third=third,
-        surprise=surprise,
+        top_surprisal=top_surprisal,
         extremes=(top, -depth),
         drop_cost=drop_cost,
     )

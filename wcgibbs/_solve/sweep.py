@@ -49,7 +49,7 @@ def roots_by_binning(
     work = tuning.LANE_CHUNK if binned.in_turn else binned.atoms.losses.size
     roots = each_radius(on_bins(binned), radii, work)
     # Binning adds linear masses, so a top atom that is too light would vanish.
-    representable = span.summary.surprise < -0.75 * jnp.log(jnp.finfo(radii.dtype).tiny)
+    representable = span.summary.top_surprisal < -0.75 * jnp.log(jnp.finfo(radii.dtype).tiny)
     settled = roots.found & (roots.steps > 0) & representable & (span.summary.drop_cost == 0)
     interior = classify(span, radii) == Status.CONVERGED
     return fall_back(on_atoms, radii, interior & ~settled, roots)

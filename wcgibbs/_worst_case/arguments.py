@@ -19,7 +19,6 @@ from wcgibbs._worst_case.driver import include_unseen
 from wcgibbs.balls import KL, Ball
 
 _include_unseen = jax.jit(include_unseen)
-_is_even = jax.jit(Atoms.is_even_probability)
 
 
 def as_ball(ball: Ball | None, shape: tuple[int, ...], padded: bool = False) -> Ball:
@@ -45,12 +44,9 @@ def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball,
         reference, jax.vmap(loss)(reference.points) if unseen and callable(loss) else loss
     )
     atoms = dataclasses.replace(atoms, absolute=True, rounding=rounding_of(reference))
-    # Equal weights need not be read. If they came in traced, the solver sees that for itself.
-    even, concrete = is_built_even(reference), is_concrete(atoms.log_weights)
-    if concrete and not even:
-        with jax.ensure_compile_time_eval():
-            even = jax.device_get(_is_even(dataclasses.replace(atoms, losses=atoms.log_masses())))
-    ball = as_ball(ball, atoms.losses.shape, padded=not (even and concrete))
+    # Equal weights need not be read. If they were not built so, the driver looks for itself.
+    even = is_built_even(reference)
+    ball = as_ball(ball, atoms.losses.shape, padded=not (even and is_concrete(atoms.log_weights)))
     if even:
         return ball, Atoms(atoms.losses)
     if not ball._any_mass:

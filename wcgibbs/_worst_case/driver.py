@@ -90,7 +90,9 @@ def least_gamma(ball: Ball, atoms: Atoms, risk: Array) -> Array:
     summary = _summarize(fixed_ball, fixed)
     span = fixed_ball._prepare(fixed, summary)
     radius = fixed_ball._least_radius(fixed, span, target * summary.inverse_scale)
-    valid = (summary.flaw == 0) & ~summary.empty & ~jnp.isnan(target) & jnp.isfinite(span.least)
+    valid = (
+        (summary.nonfinite == 0) & ~summary.empty & ~jnp.isnan(target) & jnp.isfinite(span.least)
+    )
     problem = ball, (atoms.without_minus_inf() if ball._any_mass else atoms).relative(), risk
     radius = with_derivative(_inverse_rule, jnp.where(valid, radius, jnp.nan), problem)
     if ball._any_mass:
@@ -137,7 +139,9 @@ def _drop_cost(atoms: Atoms) -> Array:
 
 def _summarize(ball: Ball, atoms: Atoms) -> Summary:
     summary = summarize(atoms, dropping=ball._any_mass)
-    return summary._replace(flaw=jnp.where(ball._flaw(atoms), jnp.nan, summary.flaw))
+    return summary._replace(
+        nonfinite=jnp.where(ball._has_invalid_entries(atoms), jnp.nan, summary.nonfinite)
+    )
 
 
 def _sweep(ball: Ball, atoms: Atoms, gammas: Array) -> Solution:
@@ -161,7 +165,7 @@ def _solve_lane(ball: Ball, atoms: Atoms, gammas: Array) -> Solution:
     left = snap(radii - cost, 8 * eps * finite_or_zero(cost))
     solution = ball._sweep(atoms, ball._prepare(atoms, summary), left)
     # Every measure in a ball too small to drop the losses of -inf has a risk of -inf.
-    stuck = (cost > 0) & (radii >= 0) & ~(left >= 0) & (summary.flaw == 0)
+    stuck = (cost > 0) & (radii >= 0) & ~(left >= 0) & (summary.nonfinite == 0)
     status = first_status(
         (stuck, Status.NONFINITE),
         (is_answer(solution.status) & ~jnp.isfinite(solution.risk), Status.INACCURATE),
@@ -192,17 +196,17 @@ def _radii(ball: Ball, atoms: Atoms, log_mass: Array, gammas: Array) -> Array:
 
 
 def _at_each_radius(
-    method: Callable[..., Any], problem: Any, solution: Solution, moves: Any
+    method: Callable[..., Any], problem: Any, solution: Solution, d_inputs: Any
 ) -> Any:
     def at(radius: Array, solution: Solution, d_radius: Array | None) -> Any:
-        found = method(problem[1], radius, solution, (*moves[:2], d_radius))
+        found = method(problem[1], radius, solution, (*d_inputs[:2], d_radius))
         return jax.tree.map(lambda x: nan_unless(~is_failure(solution.status), x), found)
 
-    return by_radius(at, problem[2], solution, moves[2])
+    return by_radius(at, problem[2], solution, d_inputs[2])
 
 
-def _solution_rule(solution: Solution, problem: Any, moves: Any) -> Solution:
-    return _at_each_radius(problem[0]._tangents, problem, solution, moves)
+def _solution_rule(solution: Solution, problem: Any, d_inputs: Any) -> Solution:
+    return _at_each_radius(problem[0]._tangents, problem, solution, d_inputs)
 
 
 def _risk_rule(risk: Array, inputs: Any, tangents: Any) -> Array:
@@ -211,12 +215,12 @@ def _risk_rule(risk: Array, inputs: Any, tangents: Any) -> Array:
     return _at_each_radius(problem[0]._risk_tangent, problem, solution, tangents[0])
 
 
-def _inverse_rule(radius: Array, problem: Any, moves: Any) -> Array:
+def _inverse_rule(radius: Array, problem: Any, d_inputs: Any) -> Array:
     """Inside the span the radius moves so as to hold the risk; at its ends it moves with them."""
     ball, atoms, _ = problem
     solution = solve(ball, atoms, radius)
-    held = ball._tangents(atoms, radius, solution, (*moves[:2], None))
+    held = ball._tangents(atoms, radius, solution, (*d_inputs[:2], None))
     at_end = (solution.status == Status.REFERENCE) | (solution.status == Status.SATURATED)
-    shortfall = -held.risk if moves[2] is None else moves[2] - held.risk
+    shortfall = -held.risk if d_inputs[2] is None else d_inputs[2] - held.risk
     inside = shortfall / jnp.where(at_end, 1, solution.beta)
     return jnp.where(at_end, jnp.where(radius == jnp.inf, 0, held.spent), inside)

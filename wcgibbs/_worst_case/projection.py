@@ -18,7 +18,7 @@ from wcgibbs._core.status import Checked, Status, first_status, nan_unless
 from wcgibbs._inputs.arrays import ArrayLike, float_dtype, on_host, require_shape
 from wcgibbs._inputs.features import as_bounds, as_features, centre_on_host
 from wcgibbs._measures.measure import Measure, as_measure, live_points, reweighted, rounding_of
-from wcgibbs._solve.features import Rows, standardize, tilt_by
+from wcgibbs._solve.features import FeaturedAtoms, standardize, tilt_by
 from wcgibbs._solve.matching import match
 from wcgibbs._solve.regimes import is_failure
 
@@ -106,7 +106,7 @@ def project(
 def _project(atoms: Atoms, features: Array, low: Array, high: Array) -> tuple[Array, ...]:
     log_shares = atoms.log_shares()
     shares = Atoms(jnp.zeros_like(log_shares), log_shares, None, atoms.axis_name)
-    standard, bounds = standardize(Rows.of(shares, features).stored(), low, high)
+    standard, bounds = standardize(FeaturedAtoms.of(shares, features).stored(), low, high)
     rows = standard.whole()
     multipliers, status, steps = match(rows, bounds, jnp.zeros_like(bounds.scale))
     exponent, log_mass = rows.combine(multipliers), snap(atoms.log_mass(), atoms.rounding)

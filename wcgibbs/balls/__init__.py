@@ -5,11 +5,11 @@ have no mass where $p$ has none, unless the ball is made with `unseen=True`.
 """
 
 from wcgibbs.balls._ball import Ball
-from wcgibbs.balls._constrained.groups import WithinGroups
-from wcgibbs.balls._constrained.moments import Moments
 from wcgibbs.balls._distortion import Distortion, Wang
 from wcgibbs.balls._f_divergence import FDivergence
+from wcgibbs.balls._groups import WithinGroups
 from wcgibbs.balls._kl.ball import KL
+from wcgibbs.balls._moments import Moments
 from wcgibbs.balls._power.family import ChiSquare, CressieRead, Hellinger, ReverseKL
 from wcgibbs.balls._quantile.ball import CVaR, TotalVariation
 

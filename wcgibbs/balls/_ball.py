@@ -8,8 +8,8 @@ from jax import Array
 
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import pytree_dataclass, static
-from wcgibbs._solve.inverse import search_radius
 from wcgibbs._solve.regimes import Solution, Span
+from wcgibbs._solve.search import search_radius
 from wcgibbs._solve.summary import Summary
 from wcgibbs._solve.sweep import each_radius
 from wcgibbs._solve.tangents import branch
@@ -62,23 +62,25 @@ class Ball:
     def _check(self, shape: tuple[int, ...], padded: bool) -> None:
         """Raises if the ball's own arrays do not fit atoms of this shape. Runs before tracing."""
 
-    def _flaw(self, atoms: Atoms) -> Array | bool:
+    def _has_invalid_entries(self, atoms: Atoms) -> Array | bool:
         """Whether the ball's own arrays are unsound on an atom with mass."""
         return False
 
-    def _limit(self, surprise: Array) -> Array:
-        """The radius at which the ball reaches top atoms of mass `exp(-surprise)`, if known."""
-        return surprise * jnp.nan
+    def _saturating_radius(self, top_surprisal: Array) -> Array:
+        """The radius at which the ball reaches top atoms of mass `exp(-top_surprisal)`, if known."""
+        return top_surprisal * jnp.nan
 
     def _prepare(self, atoms: Atoms, summary: Summary) -> Span:
         """All that does not depend on the radius."""
-        limit = self._limit(summary.surprise)
+        limit = self._saturating_radius(summary.top_surprisal)
         return Span(summary, jnp.zeros_like(limit), limit, summary.mean, summary.top)
 
     def _reference_or_top(self, atoms: Atoms, saturated: Array) -> tuple[Array, Array]:
         """The log-weights at the usual ends of the span, and their radius; both differentiable."""
-        log_weights, surprise = atoms.given(atoms.on_top() | ~saturated)
-        return log_weights, branch(saturated, self._limit, jnp.zeros_like, surprise)
+        log_weights, top_surprisal = atoms.given(atoms.on_top() | ~saturated)
+        return log_weights, branch(
+            saturated, self._saturating_radius, jnp.zeros_like, top_surprisal
+        )
 
     def _solve(self, atoms: Atoms, span: Span, radius: Array) -> Solution:
         """The solution at one radius, in whichever regime holds. It is never differentiated."""
@@ -88,13 +90,15 @@ class Ball:
         """The worst case's log-weights, up to a constant. It is differentiated."""
         raise NotImplementedError
 
-    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, moves: Any) -> Solution:
+    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any) -> Solution:
         """The solution's tangents, given those of `(ball, atoms, radius)`; None is zero."""
         raise NotImplementedError
 
-    def _risk_tangent(self, atoms: Atoms, radius: Array, solution: Solution, moves: Any) -> Array:
+    def _risk_tangent(
+        self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any
+    ) -> Array:
         """The risk's tangent alone. Override it if that takes much less to trace."""
-        return self._tangents(atoms, radius, solution, moves).risk
+        return self._tangents(atoms, radius, solution, d_inputs).risk
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
         """The solution at each of an array of radii. Override it to share passes between them."""

@@ -131,5 +131,5 @@ class Wang(Distortion):
     ) -> Annotated[Array, "..."]:
         return ndtr(ndtri(share) + gamma)
 
-    def _limit(self, surprise: Array) -> Array:
-        return jnp.where(surprise > 0, jnp.inf, surprise)
+    def _saturating_radius(self, top_surprisal: Array) -> Array:
+        return jnp.where(top_surprisal > 0, jnp.inf, top_surprisal)

@@ -75,7 +75,7 @@ class Explicit(Ball):
     def _log_weights(self, atoms: Atoms, radius: Array, solution: Solution) -> Array:
         return safe_log(self._weights_of(atoms, radius, solution))
 
-    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, moves: Any) -> Solution:
+    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any) -> Solution:
         scale, origin = solution.point
 
         def risk(ball: Explicit, atoms: Atoms, radius: Array) -> Array:
@@ -87,7 +87,7 @@ class Explicit(Ball):
             return jnp.where(saturated, ball._reference_or_top(atoms, saturated)[1], radius)
 
         d_risk, d_beta, d_spent = (
-            push_forward(function, (self, atoms, radius), moves)
+            push_forward(function, (self, atoms, radius), d_inputs)
             for function in (risk, jax.jacfwd(risk, 2), spent)
         )
         return no_tangent(solution)._replace(risk=d_risk, beta=d_beta, spent=d_spent)

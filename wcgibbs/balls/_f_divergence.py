@@ -19,7 +19,7 @@ from wcgibbs._solve.search import Probe, search, toward
 from wcgibbs.balls._smooth import Candidate, Smooth, gaussian_guess
 
 
-class _Frame(NamedTuple):
+class _Position(NamedTuple):
     """An atom's score is `height - t * (top - loss)`, and its density is the conjugate's slope."""
 
     t: Array
@@ -99,11 +99,11 @@ class FDivergence(Smooth):
         pair, (_, curvature) = jax.jvp(self._with_slope, (scores,), (jnp.ones_like(scores),))
         return *pair, curvature
 
-    def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, _Frame]:
+    def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, _Position]:
         top, t = span.summary.top, gaussian_guess(span, radius, span.summary.variance)
-        return t, _Frame(t, jnp.minimum(t * (top - span.lowest), 0.5), top, t < 0)
+        return t, _Position(t, jnp.minimum(t * (top - span.lowest), 0.5), top, t < 0)
 
-    def _candidate(self, atoms: Atoms, span: Span, t: Array, last_frame: _Frame) -> Candidate:
+    def _candidate(self, atoms: Atoms, span: Span, t: Array, previous: _Position) -> Candidate:
         info, top = jnp.finfo(t.dtype), span.summary.top
         shares = jnp.exp(atoms.log_shares())
         # Further down, the squares in a conjugate's derivatives would overflow.
@@ -123,7 +123,7 @@ class FDivergence(Smooth):
             above = height * (1 + info.eps**0.5)
             at_pole = ~_is_in_domain(above, *self._with_curvature(above)[::2])
             here = Candidate(
-                _Frame(t, height, top, at_pole),
+                _Position(t, height, top, at_pole),
                 # Any mass that is missing counts as on the top, which makes the risk stationary.
                 risk=top - fall / t,
                 beta=1 / t,
@@ -139,45 +139,49 @@ class FDivergence(Smooth):
             return Probe(select(valid, here, last), step, found)
 
         nan = t * jnp.nan
-        unknown = Candidate(_Frame(t, nan, top, t < 0), nan, nan, nan, nan, nan, sound=False)
+        unknown = Candidate(_Position(t, nan, top, t < 0), nan, nan, nan, nan, nan, sound=False)
         # By Jensen's inequality the mean score is about 0, unless the top is near a pole.
-        guess = jnp.fmin(
-            t * (top - span.lowest), last_frame.height * jnp.maximum(t / last_frame.t, 1)
-        )
+        guess = jnp.fmin(t * (top - span.lowest), previous.height * jnp.maximum(t / previous.t, 1))
         return search(normalise, unknown, guess, None, t > 0).point
 
     def _num_multipliers(self) -> int:
         return 2
 
-    def _scores(self, atoms: Atoms, frame: _Frame, shifts: Array) -> tuple[Array, Array, Array]:
+    def _scores(
+        self, atoms: Atoms, position: _Position, shifts: Array
+    ) -> tuple[Array, Array, Array]:
         """The scores, beta, and the loss whose score is 0, less the top."""
-        beta, level = (1 + shifts[0]) / frame.t, (shifts[1] - frame.height) / frame.t
-        scores = (frame.height - shifts[1] + frame.t * (atoms.losses - frame.top)) / (1 + shifts[0])
+        beta, level = (1 + shifts[0]) / position.t, (shifts[1] - position.height) / position.t
+        scores = (position.height - shifts[1] + position.t * (atoms.losses - position.top)) / (
+            1 + shifts[0]
+        )
         return atoms.only_live(scores), beta, level
 
-    def _log_masses(self, atoms: Atoms, frame: _Frame, scores: Array) -> Array:
+    def _log_masses(self, atoms: Atoms, position: _Position, scores: Array) -> Array:
         """The reference's, but at a pole the top atoms are scaled so that the total mass is 1.
 
         No float of the height gives them their right density there. They are so light that the
         scaling changes the dual only by rounding.
         """
-        log_masses, on_top = atoms.log_masses(), atoms.losses == frame.top
+        log_masses, on_top = atoms.log_masses(), atoms.losses == position.top
         log_worst = lax.stop_gradient(log_masses + safe_log(self._with_slope(scores)[1]))
         top, others = (
             atoms.log_total(jnp.where(x, log_worst, -jnp.inf)) for x in (on_top, ~on_top)
         )
         log_factor = safe_log(jnp.maximum(-jnp.expm1(others), 0)) - top
-        return log_masses + jnp.where(on_top & frame.at_pole, log_factor, 0)
+        return log_masses + jnp.where(on_top & position.at_pole, log_factor, 0)
 
-    def _dual(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
-        scores, beta, level = self._scores(atoms, frame, shifts)
-        masses = jnp.exp(self._log_masses(atoms, frame, scores))
+    def _dual(self, atoms: Atoms, radius: Array, position: _Position, shifts: Array) -> Array:
+        scores, beta, level = self._scores(atoms, position, shifts)
+        masses = jnp.exp(self._log_masses(atoms, position, scores))
         values = self.conjugate(scores).astype(scores.dtype)
         return level + beta * (radius + total(masses * values, atoms.axis_name))
 
-    def _log_weights_at(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
-        scores = self._scores(atoms, frame, shifts)[0]
-        return self._log_masses(atoms, frame, scores) + safe_log(self._with_slope(scores)[1])
+    def _log_weights_at(
+        self, atoms: Atoms, radius: Array, position: _Position, shifts: Array
+    ) -> Array:
+        scores = self._scores(atoms, position, shifts)[0]
+        return self._log_masses(atoms, position, scores) + safe_log(self._with_slope(scores)[1])
 
 
 def _is_in_domain(scores: Array, values: Array, curvature: Array) -> Array:

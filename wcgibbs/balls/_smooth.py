@@ -31,7 +31,7 @@ _GROSSLY = 50  # A miss of this many tolerances leaves beta and the weights in d
 class Candidate(NamedTuple):
     """A point of the path, in scaled losses."""
 
-    frame: PyTree  # The ball's own description of it.
+    position: PyTree  # The ball's own description of it.
     risk: Array
     beta: Array
     spent: Array
@@ -45,14 +45,14 @@ class _Progress(NamedTuple):
     """What the search carries from one candidate to the next."""
 
     best: Candidate  # The latest one that could be the answer.
-    frame: PyTree  # Where the next one starts from.
+    position: PyTree  # Where the next one starts from.
     sound_below: Array | bool = True  # Whether the latest one that spent too little was sound.
     sound_above: Array | bool = True  # Likewise for the latest one that spent too much.
 
 
 class _Point(NamedTuple):
-    shifts: Array  # Of the multipliers from `frame`: always 0, but with a derivative.
-    frame: PyTree
+    shifts: Array  # Of the multipliers from `position`: always 0, but with a derivative.
+    position: PyTree
     inverse_scale: Array
 
 
@@ -65,10 +65,10 @@ class Smooth(Ball):
         return jnp.inf
 
     def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, PyTree]:
-        """A guess of t, and a frame to hand to the first `_candidate`."""
+        """A guess of t, and a position to hand to the first `_candidate`."""
         raise NotImplementedError
 
-    def _candidate(self, atoms: Atoms, span: Span, t: Array, last_frame: PyTree) -> Candidate:
+    def _candidate(self, atoms: Atoms, span: Span, t: Array, previous: PyTree) -> Candidate:
         raise NotImplementedError
 
     def _finish(self, near: Candidate, step: Array, shortfall: Array) -> tuple[Candidate, Array]:
@@ -86,19 +86,21 @@ class Smooth(Ball):
     def _num_multipliers(self) -> int:
         return 1
 
-    def _dual(self, atoms: Atoms, radius: Array, frame: PyTree, shifts: Array) -> Array:
-        """The dual objective, at multipliers that are `shifts` away from those of `frame`."""
+    def _dual(self, atoms: Atoms, radius: Array, position: PyTree, shifts: Array) -> Array:
+        """The dual objective, at multipliers that are `shifts` away from those of `position`."""
         raise NotImplementedError
 
-    def _dual_gradient(self, atoms: Atoms, radius: Array, frame: PyTree, shifts: Array) -> Array:
+    def _dual_gradient(self, atoms: Atoms, radius: Array, position: PyTree, shifts: Array) -> Array:
         # In forward mode, which is right under a named `vmap` too.
-        return jax.jacfwd(self._dual, 3)(atoms, radius, frame, shifts)
+        return jax.jacfwd(self._dual, 3)(atoms, radius, position, shifts)
 
-    def _log_weights_at(self, atoms: Atoms, radius: Array, frame: PyTree, shifts: Array) -> Array:
+    def _log_weights_at(
+        self, atoms: Atoms, radius: Array, position: PyTree, shifts: Array
+    ) -> Array:
         """The worst case's log-weights for the same multipliers, up to a constant."""
         raise NotImplementedError
 
-    def _at_end(self, atoms: Atoms, frame: PyTree, saturated: Array) -> tuple[Array, Array]:
+    def _at_end(self, atoms: Atoms, position: PyTree, saturated: Array) -> tuple[Array, Array]:
         """The normalised log-weights at the start or the end of the path, and their radius."""
         return self._reference_or_top(atoms, saturated)
 
@@ -107,7 +109,7 @@ class Smooth(Ball):
         return self._search(atoms, span, radius, *self._start(atoms, span, radius), needed)
 
     def _search(
-        self, atoms: Atoms, span: Span, radius: Array, guess: Array, frame: PyTree, needed: Array
+        self, atoms: Atoms, span: Span, radius: Array, guess: Array, position: PyTree, needed: Array
     ) -> Root:
         info = jnp.finfo(radius.dtype)
         limit = jnp.where(jnp.isnan(span.limit), jnp.inf, span.limit)
@@ -115,7 +117,7 @@ class Smooth(Ball):
         tolerance = jnp.where(radius < jnp.inf, tolerance_of(radius) * leeway, 0)
 
         def probe(t: Array, before: _Progress) -> Probe:
-            here = self._candidate(atoms, span, t, before.frame)
+            here = self._candidate(atoms, span, t, before.position)
             here = here._replace(last=here.last | (t >= ceiling_of(t.dtype)))
             shortfall = radius - here.spent
             step = logit_step(here.spent - span.least, limit - here.spent, shortfall, here.growth)
@@ -136,14 +138,14 @@ class Smooth(Ball):
             too_high &= (before.best.spent < radius) & ~jnp.isnan(before.best.risk)
             progress = _Progress(
                 best=select(finite & ~unsure & ~too_high, here, before.best),
-                frame=select(finite | unsure, here.frame, before.best.frame),
+                position=select(finite | unsure, here.position, before.best.position),
                 sound_below=jnp.where(step > 0, sound, before.sound_below),
                 sound_above=jnp.where(step < 0, sound, before.sound_above),
             )
             return Probe(progress, step, found)
 
         zero = jnp.zeros_like(radius)
-        start = _Progress(Candidate(frame, zero * jnp.nan, zero, zero, zero, zero), frame)
+        start = _Progress(Candidate(position, zero * jnp.nan, zero, zero, zero, zero), position)
         root = search(probe, start, guess, None, needed, longest_step=self._longest_step)
         best, _, sound_below, sound_above = root.point
         # A search that closed in on a candidate that could not be computed has found no root.
@@ -189,7 +191,7 @@ class Smooth(Ball):
             log_mass=span.summary.log_mass + zero,
             status=status,
             steps=root.steps,
-            point=_Point(shifts, found.frame, inverse_scale),
+            point=_Point(shifts, found.position, inverse_scale),
         )
 
     def _log_weights(self, atoms: Atoms, radius: Array, solution: Solution) -> Array:
@@ -200,7 +202,9 @@ class Smooth(Ball):
             self, atoms, radius, solution.point.shifts
         )
 
-    def _risk_tangent(self, atoms: Atoms, radius: Array, solution: Solution, moves: Any) -> Array:
+    def _risk_tangent(
+        self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any
+    ) -> Array:
         inverse_scale = solution.point.inverse_scale
         level = lax.stop_gradient(solution.risk) * inverse_scale
 
@@ -211,26 +215,26 @@ class Smooth(Ball):
 
         risk = _by_regime(solution, type(self)._dual, mean)
         primals = self, atoms, radius, solution.point.shifts
-        d_risk = push_forward(risk, primals, (*moves, None)) / inverse_scale
-        if moves[2] is None:
+        d_risk = push_forward(risk, primals, (*d_inputs, None)) / inverse_scale
+        if d_inputs[2] is None:
             return d_risk
         top, bottom = atoms.extremes()
         steep = (solution.status == Status.REFERENCE) & (top > bottom)
-        return d_risk + times(moves[2], jnp.zeros_like(radius), steep)
+        return d_risk + times(d_inputs[2], jnp.zeros_like(radius), steep)
 
-    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, moves: Any) -> Solution:
+    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any) -> Solution:
         point, zero = solution.point, jnp.zeros_like(solution.risk)
         primals = self, atoms, radius, point.shifts
         gradient = _by_regime(solution, type(self)._dual_gradient, None)
-        pull = push_forward(gradient, primals, (*moves, None))
+        pull = push_forward(gradient, primals, (*d_inputs, None))
         d_shifts = -solve_ridged(jax.jacfwd(gradient, 3)(*primals), pull)
         beta = _by_regime(solution, jax.jacfwd(type(self)._dual, 2), None)
         spent = _by_regime(solution, lambda _, __, radius, *___: radius, lambda _, __, end: end)
         constant = no_tangent(solution)
         return constant._replace(
-            risk=self._risk_tangent(atoms, radius, solution, moves),
-            beta=push_forward(beta, primals, (*moves, d_shifts)) / point.inverse_scale,
-            spent=push_forward(spent, primals, (*moves, None)) + zero,
+            risk=self._risk_tangent(atoms, radius, solution, d_inputs),
+            beta=push_forward(beta, primals, (*d_inputs, d_shifts)) / point.inverse_scale,
+            spent=push_forward(spent, primals, (*d_inputs, None)) + zero,
             point=constant.point._replace(shifts=d_shifts),
         )
 
@@ -250,19 +254,19 @@ def _by_regime(
 ) -> Callable[[Smooth, Atoms, Array, Array], Array]:
     """A function of `(ball, atoms, radius, shifts)` that holds in the solution's regime.
 
-    It is `inside(ball, atoms, radius, frame, shifts)` along the path, and at its ends
+    It is `inside(ball, atoms, radius, position, shifts)` along the path, and at its ends
     `at_end(atoms, log_weights, radius)`, or 0.
     """
     point, saturated = solution.point, solution.status == Status.SATURATED
     interior = ~saturated & (solution.status != Status.REFERENCE)
 
     def along(ball: Smooth, atoms: Atoms, radius: Array, shifts: Array) -> Array:
-        return inside(ball, atoms, radius, point.frame, shifts)
+        return inside(ball, atoms, radius, point.position, shifts)
 
     def ends(ball: Smooth, atoms: Atoms, radius: Array, shifts: Array) -> Array:
         if at_end is None:
             return jnp.zeros((), radius.dtype)
-        return at_end(atoms, *ball._at_end(atoms, point.frame, saturated))
+        return at_end(atoms, *ball._at_end(atoms, point.position, saturated))
 
     def function(ball: Smooth, atoms: Atoms, radius: Array, shifts: Array) -> Array:
         return branch(
@@ -275,6 +279,8 @@ def _by_regime(
 def gaussian_guess(span: Span, radius: Array, variance: Array) -> Array:
     """The inverse temperature for a normal loss, unless the top atoms alone would overspend."""
     excess = radius - span.least
-    tail = (1 + span.summary.surprise + jnp.minimum(excess, 10)) / (span.summary.top - span.lowest)
+    tail = (1 + span.summary.top_surprisal + jnp.minimum(excess, 10)) / (
+        span.summary.top - span.lowest
+    )
     guess = jnp.fmin(jnp.sqrt(2 * excess / variance), tail)
     return jnp.where(jnp.isfinite(guess), guess, 1)

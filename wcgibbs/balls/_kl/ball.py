@@ -39,8 +39,8 @@ class KL(Ball):
     _any_mass: ClassVar[bool] = True
     _is_tilt: ClassVar[bool] = True
 
-    def _limit(self, surprise: Array) -> Array:
-        return surprise
+    def _saturating_radius(self, top_surprisal: Array) -> Array:
+        return top_surprisal
 
     def _solve(self, atoms: Atoms, span: Span, radius: Array) -> Solution:
         return _conclude(span, radius, _find_root(atoms, span, radius))
@@ -58,7 +58,7 @@ class KL(Ball):
         return _conclude(span, radii, roots)
 
     def _least_radius(self, atoms: Atoms, span: Span, risk: Array) -> Array:
-        interior = (span.summary.flaw == 0) & (span.lowest < risk) & (risk < span.highest)
+        interior = (span.summary.nonfinite == 0) & (span.lowest < risk) & (risk < span.highest)
         root = tilt_with_mean(atoms, span.summary, risk, interior)
         radius = jnp.where(interior, jnp.clip(root.point.kl, 0, span.limit), 0)
         radius = jnp.where(risk == span.highest, span.limit, radius)
@@ -67,7 +67,7 @@ class KL(Ball):
     def _log_weights(self, atoms: Atoms, radius: Array, solution: Solution) -> Array:
         return atoms.log_masses() + derivatives.log_density(atoms, solution)
 
-    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, moves: Any) -> Solution:
+    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any) -> Solution:
         _, d_atoms, d_radius = moves
         d_log_weights = d_atoms.log_weights
         if d_atoms.weights is not None:

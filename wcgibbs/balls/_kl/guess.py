@@ -26,7 +26,7 @@ def guess_for_radius(atoms: Atoms, summary: Summary, radius: Array) -> Array:
     poisson = _inverse_kl_density(2 * jnp.log(skew) - jnp.log(2.0)) / skew
     bulk = gaussian * jnp.where(skew > 1e-3, poisson, 1 - jnp.maximum(skew, -3) / 3)
     # The top atoms' exponent is measured from the tilted mean, which lies `radius` higher.
-    tail = _inverse_kl_density(jnp.log(radius) + summary.surprise) + radius
+    tail = _inverse_kl_density(jnp.log(radius) + summary.top_surprisal) + radius
     t = jnp.fmin(bulk, tail / (summary.top - summary.mean))
     if atoms.axis_name is not None or atoms.losses.size < LONG_LANE:
         return t
@@ -40,7 +40,7 @@ def guess_for_risk(summary: Summary, risk: Array) -> Array:
     gaussian = rise / summary.variance
     skew = gaussian * summary.third / summary.variance
     bulk = gaussian * jnp.where(skew > 1e-3, jnp.log1p(skew) / skew, 1)
-    tail = jnp.logaddexp(0, jnp.log(rise / (summary.top - risk)) + summary.surprise)
+    tail = jnp.logaddexp(0, jnp.log(rise / (summary.top - risk)) + summary.top_surprisal)
     return jnp.fmin(bulk, tail / height)
 
 

@@ -60,9 +60,11 @@ def tilt_with_kl(
 
     def progress(m: Cumulants, t: Array, centre: Array) -> _Progress:
         # Within rounding of saturation, the KL cannot tell one large t from another.
-        at_limit = summary.surprise - jnp.minimum(m.kl, radius) <= 32 * eps * summary.surprise
+        at_limit = (
+            summary.top_surprisal - jnp.minimum(m.kl, radius) <= 32 * eps * summary.top_surprisal
+        )
         noise = jnp.where(at_limit, jnp.inf, 4 * eps * radius)
-        return _Progress(m.kl, summary.surprise - m.kl, radius - m.kl, noise, _kl_series(m))
+        return _Progress(m.kl, summary.top_surprisal - m.kl, radius - m.kl, noise, _kl_series(m))
 
     def next_centre(tilt: Tilt, t: Array) -> Array:
         # The mean rises by d KL / t; this is the trapezoid rule for that.
@@ -153,7 +155,7 @@ def _search(
 
     def centre_for(tilt: Tilt, t: Array) -> Array:
         # The tilted mean is never lower, so no exponent passes the saturating radius.
-        lowest = jnp.maximum(summary.mean, summary.top - summary.surprise / t)
+        lowest = jnp.maximum(summary.mean, summary.top - summary.top_surprisal / t)
         return jnp.clip(next_centre(tilt, t), lowest, summary.top)
 
     def probe(t: Array, point: tuple[Tilt, Array]) -> Probe:

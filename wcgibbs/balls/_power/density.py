@@ -13,7 +13,7 @@ from jax import Array
 from wcgibbs._core.floats import bounded
 
 
-class Frame(NamedTuple):
+class Position(NamedTuple):
     """A density on scaled losses. Its shape depends on `t` alone, and its height on `log_peak`."""
 
     t: Array  # The slope of the log-density at the top.

@@ -103,7 +103,7 @@ class _Quantile(Ball):
     def _log_weights(self, atoms: Atoms, radius: Array, solution: Solution) -> Array:
         return safe_log(self._weights(atoms, radius, solution)[0])
 
-    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, moves: Any) -> Solution:
+    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any) -> Solution:
         saturated, level = solution.status == Status.SATURATED, jax.lax.stop_gradient(solution.risk)
 
         def outputs(atoms: Atoms, radius: Array) -> tuple[Array, Array, Array]:
@@ -113,7 +113,7 @@ class _Quantile(Ball):
             spent = jnp.where(saturated, self._reference_or_top(atoms, saturated)[1], radius)
             return risk, self._beta(risk, top, threshold), spent
 
-        d_risk, d_beta, d_spent = push_forward(outputs, (atoms, radius), moves[1:])
+        d_risk, d_beta, d_spent = push_forward(outputs, (atoms, radius), d_inputs[1:])
         return no_tangent(solution)._replace(risk=d_risk, beta=d_beta, spent=d_spent)
 
 
@@ -138,8 +138,8 @@ class CVaR(_Quantile):
         2.0000
     """
 
-    def _limit(self, surprise: Array) -> Array:
-        return surprise
+    def _saturating_radius(self, top_surprisal: Array) -> Array:
+        return top_surprisal
 
     def _share(self, radius: Array) -> Share:
         return Share(-radius, -jnp.expm1(-radius))
@@ -168,8 +168,8 @@ class TotalVariation(MayReachUnseen, _Quantile):
         1.9333
     """
 
-    def _limit(self, surprise: Array) -> Array:
-        return -jnp.expm1(-surprise)
+    def _saturating_radius(self, top_surprisal: Array) -> Array:
+        return -jnp.expm1(-top_surprisal)
 
     def _share(self, radius: Array) -> Share:
         moved = jnp.minimum(radius, 1)

@@ -17,12 +17,12 @@ from wcgibbs._core.logspace import finite_or_zero, log_sum_exp, snap
 from wcgibbs._core.pytree import select
 from wcgibbs._solve.regimes import Span
 from wcgibbs._solve.search import Root
-from wcgibbs.balls._constrained.groups import (
+from wcgibbs.balls._groups import (
     Grouped,
     GroupedAtoms,
     GroupTerms,
     Partitioned,
-    Temperature,
+    Position,
 )
 from wcgibbs.balls._smooth import misses
 
@@ -43,11 +43,11 @@ class WithinRows(Partitioned):
         With a small epsilon, a row changes its candidate between two neighbouring floats.
         """
         root = super()._find_root(atoms, span, radius)
-        t = root.point.frame.t
+        t = root.point.position.t
         margin = 32 * jnp.finfo(t.dtype).eps * t
         needed = (root.steps > 0) & root.found & misses(root.point, radius, 2) & ~root.point.last
-        finer = self._search(atoms, span, radius, margin, Temperature(margin, t - margin), needed)
-        root = root._replace(point=root.point._replace(frame=Temperature(t, jnp.zeros_like(t))))
+        finer = self._search(atoms, span, radius, margin, Position(margin, t - margin), needed)
+        root = root._replace(point=root.point._replace(position=Position(t, jnp.zeros_like(t))))
         better = needed & finer.found & ~misses(finer.point, radius, 2)
         return select(better, finer._replace(steps=root.steps + finer.steps), root)
 

@@ -31,7 +31,7 @@ class _Plan(NamedTuple):
     cost: Array
 
 
-class _Market(NamedTuple):
+class _Options(NamedTuple):
     atoms: Atoms
     costs: Array
 
@@ -51,8 +51,8 @@ class _Market(NamedTuple):
             choice, *(jnp.where(self.taken(choice), x, 0).sum(-1, keepdims=True) for x in tables)
         )
 
-    def plans(self, cheap: Array, dear: Array) -> tuple[_Plan, _Plan]:
-        return self.plan(cheap), self.plan(dear)
+    def plans(self, cheap: Array, costly: Array) -> tuple[_Plan, _Plan]:
+        return self.plan(cheap), self.plan(costly)
 
     def best(self, worth: Array, tie_break: Array | None = None) -> _Plan:
         worth = self.atoms.only_live(worth, -jnp.inf)
@@ -60,10 +60,10 @@ class _Market(NamedTuple):
             worth = jnp.where(worth == worth.max(-1, keepdims=True), tie_break, -jnp.inf)
         return self.plan(lax.argmax(worth, worth.ndim - 1, jnp.int32)[..., None])
 
-    def mix(self, cheap: _Plan, dear: _Plan, radius: Array) -> tuple[Array, Array, Array]:
-        """The dear plan's share that spends `radius`, the risk, and the price."""
+    def mix(self, cheap: _Plan, costly: _Plan, radius: Array) -> tuple[Array, Array, Array]:
+        """The costly plan's share that spends `radius`, the risk, and the price."""
         # Row by row, since the plans agree on most rows and their totals on most digits.
-        gain, extra = self.mean(dear.loss - cheap.loss), self.mean(dear.cost - cheap.cost)
+        gain, extra = self.mean(costly.loss - cheap.loss), self.mean(costly.cost - cheap.cost)
         distinct = extra > 0
         per_extra = jnp.where(distinct, 1 / jnp.where(distinct, extra, 1), 0)
         share = jnp.where(distinct, radius - self.mean(cheap.cost), 0) * per_extra
@@ -78,48 +78,48 @@ class Wasserstein(Ball):
 
     def _prepare(self, atoms: Atoms, summary: Summary) -> Span:
         scaled = atoms.standard(summary.inverse_scale)
-        market = _Market(scaled, self.costs)
-        cheap, dear = (
-            market.best(-self.costs, scaled.losses),
-            market.best(scaled.losses, -self.costs),
+        options = _Options(scaled, self.costs)
+        cheap, costly = (
+            options.best(-self.costs, scaled.losses),
+            options.best(scaled.losses, -self.costs),
         )
-        least, limit = market.mean(cheap.cost), market.mean(dear.cost)
-        lowest, highest = market.mean(cheap.loss), market.mean(dear.loss)
-        return Span(summary, least, limit, lowest, highest, (market, cheap, dear))
+        least, limit = options.mean(cheap.cost), options.mean(costly.cost)
+        lowest, highest = options.mean(cheap.loss), options.mean(costly.loss)
+        return Span(summary, least, limit, lowest, highest, (options, cheap, costly))
 
-    def _flaw(self, atoms: Atoms) -> Array:
+    def _has_invalid_entries(self, atoms: Atoms) -> Array:
         return total(atoms.only_live(self.costs * 0), atoms.axis_name) != 0
 
     def _solve(self, atoms: Atoms, span: Span, radius: Array) -> Solution:
-        market, cheap, dear = span.extra
+        options, cheap, costly = span.extra
         status, eps = classify(span, radius), jnp.finfo(radius.dtype).eps
         State = tuple[_Plan, _Plan, Array, Array]
 
         def advance(state: State) -> State:
-            cheap, dear, _, steps = state
-            price = market.mix(cheap, dear, radius)[2]
+            cheap, costly, _, steps = state
+            price = options.mix(cheap, costly, radius)[2]
 
             def terms(loss: Array, cost: Array) -> tuple[Array, Array]:
                 return loss - cheap.loss, price * (cost - cheap.cost)
 
-            tried = market.best(jnp.subtract(*terms(market.atoms.losses, market.costs)))
-            surplus = market.mean(jnp.subtract(*terms(tried.loss, tried.cost)))
-            noise = 8 * eps * market.mean(sum(map(abs, terms(dear.loss, dear.cost))))
-            done, affordable = ~(surplus > noise), market.mean(tried.cost) <= radius
-            cheap, dear = (
+            tried = options.best(jnp.subtract(*terms(options.atoms.losses, options.costs)))
+            surplus = options.mean(jnp.subtract(*terms(tried.loss, tried.cost)))
+            noise = 8 * eps * options.mean(sum(map(abs, terms(costly.loss, costly.cost))))
+            done, affordable = ~(surplus > noise), options.mean(tried.cost) <= radius
+            cheap, costly = (
                 select(~done & affordable, tried, cheap),
-                select(~done & ~affordable, tried, dear),
+                select(~done & ~affordable, tried, costly),
             )
-            return cheap, dear, done, steps + 1
+            return cheap, costly, done, steps + 1
 
         # Both plans are selected, so that they vary over the same mapped axes as the radius.
         saturated = status == Status.SATURATED
-        cheap, dear = select(saturated, dear, cheap), select(is_failure(status), cheap, dear)
-        start = cheap, dear, saturated | is_failure(status), jnp.zeros_like(status)
-        cheap, dear, done, steps = lax.while_loop(
+        cheap, costly = select(saturated, costly, cheap), select(is_failure(status), cheap, costly)
+        start = cheap, costly, saturated | is_failure(status), jnp.zeros_like(status)
+        cheap, costly, done, steps = lax.while_loop(
             lambda state: ~state[2] & (state[3] < _MAX_STEPS), advance, start
         )
-        _, risk, price = market.mix(cheap, dear, radius)
+        _, risk, price = options.mix(cheap, costly, radius)
         return Solution(
             risk=unscaled_risk(span, radius, status, risk),
             beta=jnp.where(is_failure(status), jnp.nan, price / span.summary.inverse_scale),
@@ -127,21 +127,21 @@ class Wasserstein(Ball):
             log_mass=span.summary.log_mass + jnp.zeros_like(risk),
             status=jnp.where(done, status, jnp.int32(Status.MAX_STEPS)),
             steps=steps,
-            point=(cheap.choice, dear.choice),
+            point=(cheap.choice, costly.choice),
         )
 
     def _log_weights(self, atoms: Atoms, radius: Array, solution: Solution) -> Array:
-        market = _Market(atoms, self.costs)
-        share = market.mix(*market.plans(*solution.point), radius)[0]
-        cheap, dear = map(market.taken, solution.point)
+        options = _Options(atoms, self.costs)
+        share = options.mix(*options.plans(*solution.point), radius)[0]
+        cheap, costly = map(options.taken, solution.point)
         return safe_log(
-            market.shares() * (jnp.where(cheap, 1 - share, 0) + jnp.where(dear, share, 0))
+            options.shares() * (jnp.where(cheap, 1 - share, 0) + jnp.where(costly, share, 0))
         )
 
-    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, moves: Any) -> Solution:
+    def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any) -> Solution:
         def outputs(ball: Wasserstein, atoms: Atoms, radius: Array) -> tuple[Array, Array]:
-            market = _Market(atoms, ball.costs)
-            return market.mix(*market.plans(*solution.point), radius)[1:]
+            options = _Options(atoms, ball.costs)
+            return options.mix(*options.plans(*solution.point), radius)[1:]
 
-        d_risk, d_beta = push_forward(outputs, (self, atoms, radius), moves)
+        d_risk, d_beta = push_forward(outputs, (self, atoms, radius), d_inputs)
         return no_tangent(solution)._replace(risk=d_risk, beta=d_beta)

@@ -43,8 +43,8 @@ class GroupedAtoms(NamedTuple):
         return jnp.exp(self.atoms.log_masses())
 
 
-class Temperature(NamedTuple):
-    """The frame: an inverse temperature, which is `coarse + t` where one float is not enough."""
+class Position(NamedTuple):
+    """The position: an inverse temperature, which is `coarse + t` where one float is not enough."""
 
     t: Array
     coarse: Array | None = None
@@ -115,11 +115,11 @@ class Partitioned(Smooth):
 
         return rows.map(tilted)
 
-    def _tilt_at(self, rows: Grouped, frame: Temperature) -> Grouped:
-        coarse = frame.coarse
+    def _tilt_at(self, rows: Grouped, position: Position) -> Grouped:
+        coarse = position.coarse
         if coarse is not None:
             rows = self._tilt(rows, lambda r: -coarse * r.depth)
-        return self._tilt(rows, lambda r: -frame.t * r.depth)
+        return self._tilt(rows, lambda r: -position.t * r.depth)
 
     def _saturate(self, rows: Grouped, saturated: Array) -> tuple[Grouped, Array]:
         """The tilt at one end of the path, and its radius."""
@@ -140,41 +140,41 @@ class Partitioned(Smooth):
         limit, least = self._saturate(rows, jnp.asarray(True))[1], jnp.zeros_like(summary.top)
         return Span(summary, least, limit, summary.mean, summary.origin + height, (rows, variance))
 
-    def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, Temperature]:
+    def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, Position]:
         t = gaussian_guess(span, radius, span.extra[1])
-        return t, Temperature(t)
+        return t, Position(t)
 
-    def _candidate(self, atoms: Atoms, span: Span, t: Array, last_frame: Temperature) -> Candidate:
-        frame, origin = last_frame._replace(t=t), span.summary.origin
-        rows = self._tilt_at(span.extra[0], frame)
+    def _candidate(self, atoms: Atoms, span: Span, t: Array, previous: Position) -> Candidate:
+        position, origin = previous._replace(t=t), span.summary.origin
+        rows = self._tilt_at(span.extra[0], position)
         (means,) = self._by_group(rows, lambda r: [jnp.exp(r.log_within) * r.depth], SUM)
 
         def terms(r: GroupedAtoms) -> list[Array]:
             worst = jnp.exp(r.log_group + r.log_within)
-            centred = bounded(-frame.total * abs(r.depth - self._look_up(means, r)))
+            centred = bounded(-position.total * abs(r.depth - self._look_up(means, r)))
             spent = kl_of_log_density(r.atoms.log_masses(), r.log_density, worst)
             return [worst, worst * (r.atoms.losses - origin), spent, worst * centred * centred]
 
         mass, first, spent, spread = rows.totals(terms)  # The mass is 1 only within rounding.
-        eps, beta = jnp.finfo(t.dtype).eps, 1 / frame.total
+        eps, beta = jnp.finfo(t.dtype).eps, 1 / position.total
         noise = 4 * eps * (spent + jnp.sqrt(spent) + 64 * eps)
-        return Candidate(frame, origin + first / mass, beta, spent, spread * (t * beta), noise)
+        return Candidate(position, origin + first / mass, beta, spent, spread * (t * beta), noise)
 
-    def _shifted(self, atoms: Atoms, frame: Temperature, shifts: Array) -> tuple[Grouped, Array]:
-        frame = frame._replace(t=frame.t + frame.total * shifts[0])
-        return self._tilt_at(self._layout(self._stored(atoms)), frame), frame.total
+    def _shifted(self, atoms: Atoms, position: Position, shifts: Array) -> tuple[Grouped, Array]:
+        position = position._replace(t=position.t + position.total * shifts[0])
+        return self._tilt_at(self._layout(self._stored(atoms)), position), position.total
 
-    def _dual(self, atoms: Atoms, radius: Array, frame: Temperature, shifts: Array) -> Array:
-        rows, t = self._shifted(atoms, frame, shifts)
+    def _dual(self, atoms: Atoms, radius: Array, position: Position, shifts: Array) -> Array:
+        rows, t = self._shifted(atoms, position, shifts)
         return rows.totals(lambda r: [r.shares * (r.top + r.log_partition / t)])[0] + radius / t
 
     def _log_weights_at(
-        self, atoms: Atoms, radius: Array, frame: Temperature, shifts: Array
+        self, atoms: Atoms, radius: Array, position: Position, shifts: Array
     ) -> Array:
-        worst = self._shifted(atoms, frame, shifts)[0].whole()
+        worst = self._shifted(atoms, position, shifts)[0].whole()
         return worst.log_group + worst.log_within
 
-    def _at_end(self, atoms: Atoms, frame: Temperature, saturated: Array) -> tuple[Array, Array]:
+    def _at_end(self, atoms: Atoms, position: Position, saturated: Array) -> tuple[Array, Array]:
         end, spent = self._saturate(self._layout(self._stored(atoms)), saturated)
         return end.whole().log_group + end.whole().log_within, spent
 
@@ -212,7 +212,7 @@ class WithinGroups(Partitioned):
         require_shape(self.groups, shape, "ball.groups", "one entry a loss")
         as_groups(self.groups, self.num_groups, padded)
 
-    def _flaw(self, atoms: Atoms) -> Array:
+    def _has_invalid_entries(self, atoms: Atoms) -> Array:
         return grouping.any_outside(atoms, self.groups, self.num_groups)
 
     def _stored(self, atoms: Atoms) -> Stored[GroupedAtoms]:

@@ -20,7 +20,7 @@ from wcgibbs._core.status import Status
 from wcgibbs._core.stream import Stream, stream_of
 from wcgibbs._inputs.arrays import ArrayLike, require_shape
 from wcgibbs._inputs.features import as_bounds, as_features, centre_on_host
-from wcgibbs._solve.features import Bounds, Rows, standardize, sums_of, tilt_by
+from wcgibbs._solve.features import Bounds, FeaturedAtoms, standardize, sums_of, tilt_by
 from wcgibbs._solve.matching import match, minimize
 from wcgibbs._solve.regimes import Span
 from wcgibbs._solve.summary import Summary
@@ -28,7 +28,7 @@ from wcgibbs._solve.tangents import solve_ridged
 from wcgibbs.balls._smooth import Candidate, Smooth, gaussian_guess
 
 
-class _Frame(NamedTuple):
+class _Position(NamedTuple):
     """The tilt by `t * (loss - centre - slopes . features) + multipliers . features`."""
 
     t: Array
@@ -36,7 +36,7 @@ class _Frame(NamedTuple):
     slopes: Array
     multipliers: Array
 
-    def residual(self, rows: Rows) -> Array:
+    def residual(self, rows: FeaturedAtoms) -> Array:
         return rows.atoms.only_live(rows.atoms.losses - self.centre) - rows.combine(self.slopes)
 
 
@@ -81,63 +81,71 @@ class Moments(Smooth):
     def _num_multipliers(self) -> int:
         return 1 + self.features.shape[-1]
 
-    def _on_target(self, rows: Stream[Rows]) -> tuple[Stream[Rows], Bounds]:
+    def _on_target(self, rows: Stream[FeaturedAtoms]) -> tuple[Stream[FeaturedAtoms], Bounds]:
         """With targets of 0, so that a tilt by the features has nothing to add to the dual."""
         rows, given = standardize(rows, self.targets, self.targets)
         zero = jnp.zeros_like(given.low)
         centred = rows.map(lambda r: r._replace(features=r.features - r.along(given.low)))
         return centred, given._replace(low=zero, high=zero)
 
-    def _stored(self, atoms: Atoms) -> tuple[Rows, Bounds]:
-        rows, bounds = self._on_target(Rows.of(atoms, self.features).stored())
+    def _stored(self, atoms: Atoms) -> tuple[FeaturedAtoms, Bounds]:
+        rows, bounds = self._on_target(FeaturedAtoms.of(atoms, self.features).stored())
         return rows.whole(), bounds
 
     def _prepare(self, atoms: Atoms, summary: Summary) -> Span:
         blocks = stream_of(atoms, self.features, width=8 + 4 * self.features.shape[-1], least=1024)
-        rows, bounds = self._on_target(blocks.map(lambda b: Rows.of(summary.standard(b[0]), b[1])))
+        rows, bounds = self._on_target(
+            blocks.map(lambda b: FeaturedAtoms.of(summary.standard(b[0]), b[1]))
+        )
         zero = jnp.zeros_like(summary.top)
-        start = _Frame(zero, summary.mean, bounds.low, bounds.low)
+        start = _Position(zero, summary.mean, bounds.low, bounds.low)
         nearest, variance, status = _advance(rows, bounds, start, summary.top)
         failed = jnp.where(status == Status.INFEASIBLE, jnp.inf, jnp.nan)
         least = jnp.where(status == Status.CONVERGED, nearest.spent, failed)
         # A KL that only the rounding of the targets can have caused is none.
         least = jnp.where(least <= (jnp.finfo(least.dtype).eps * 32) ** 2, 0, least)
-        extra = rows, bounds, nearest.frame, variance
+        extra = rows, bounds, nearest.position, variance
         return Span(summary, least, zero * jnp.nan, nearest.risk, summary.top, extra)
 
-    def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, _Frame]:
+    def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, _Position]:
         return gaussian_guess(span, radius, span.extra[3]), span.extra[2]
 
-    def _candidate(self, atoms: Atoms, span: Span, t: Array, last_frame: _Frame) -> Candidate:
+    def _candidate(self, atoms: Atoms, span: Span, t: Array, previous: _Position) -> Candidate:
         rows, bounds = span.extra[:2]
-        return _advance(rows, bounds, last_frame._replace(t=t), span.summary.top)[0]
+        return _advance(rows, bounds, previous._replace(t=t), span.summary.top)[0]
 
-    def _exponent(self, atoms: Atoms, frame: _Frame, shifts: Array) -> tuple[Array, Rows]:
+    def _exponent(
+        self, atoms: Atoms, position: _Position, shifts: Array
+    ) -> tuple[Array, FeaturedAtoms]:
         rows, _ = self._stored(atoms)
-        by_loss = frame.t * (1 + shifts[0]) * frame.residual(rows)
-        return by_loss + rows.combine(frame.multipliers + shifts[1:]), rows
+        by_loss = position.t * (1 + shifts[0]) * position.residual(rows)
+        return by_loss + rows.combine(position.multipliers + shifts[1:]), rows
 
-    def _dual(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
-        log_partition = tilt_by(atoms, self._exponent(atoms, frame, shifts)[0])[1]
-        return (radius + log_partition) / (frame.t * (1 + shifts[0]))
+    def _dual(self, atoms: Atoms, radius: Array, position: _Position, shifts: Array) -> Array:
+        log_partition = tilt_by(atoms, self._exponent(atoms, position, shifts)[0])[1]
+        return (radius + log_partition) / (position.t * (1 + shifts[0]))
 
-    def _dual_gradient(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
+    def _dual_gradient(
+        self, atoms: Atoms, radius: Array, position: _Position, shifts: Array
+    ) -> Array:
         """Written out, as its own derivative would otherwise hold `d * d` numbers an atom."""
-        exponent, rows = self._exponent(atoms, frame, shifts)
+        exponent, rows = self._exponent(atoms, position, shifts)
         log_worst, log_partition = tilt_by(atoms, exponent)
-        directions = jnp.concatenate([frame.t * frame.residual(rows)[None], rows.features])
+        directions = jnp.concatenate([position.t * position.residual(rows)[None], rows.features])
         means = rows.stored().reduce(lambda _: sums_of(jnp.exp(log_worst), directions))
         by_t = means[:1] - (radius + log_partition) / (1 + shifts[0])
-        return jnp.concatenate([by_t, means[1:]]) / (frame.t * (1 + shifts[0]))
+        return jnp.concatenate([by_t, means[1:]]) / (position.t * (1 + shifts[0]))
 
-    def _log_weights_at(self, atoms: Atoms, radius: Array, frame: _Frame, shifts: Array) -> Array:
-        return atoms.log_masses() + self._exponent(atoms, frame, shifts)[0]
+    def _log_weights_at(
+        self, atoms: Atoms, radius: Array, position: _Position, shifts: Array
+    ) -> Array:
+        return atoms.log_masses() + self._exponent(atoms, position, shifts)[0]
 
-    def _at_end(self, atoms: Atoms, frame: _Frame, saturated: Array) -> tuple[Array, Array]:
+    def _at_end(self, atoms: Atoms, position: _Position, saturated: Array) -> tuple[Array, Array]:
         """At saturation the tilt only marks which atoms keep mass; the targets set how much."""
         rows, bounds = self._stored(atoms)
-        marks = _rounded_once(lax.stop_gradient(frame.t * frame.residual(rows)))
-        exponent = marks + rows.combine(match(rows.tilted(marks), bounds, frame.multipliers)[0])
+        marks = _rounded_once(lax.stop_gradient(position.t * position.residual(rows)))
+        exponent = marks + rows.combine(match(rows.tilted(marks), bounds, position.multipliers)[0])
         log_worst, log_partition = tilt_by(atoms, exponent)
         spent = kl_of_log_density(atoms.log_masses(), exponent - log_partition)
         return log_worst, total(spent, atoms.axis_name)
@@ -149,22 +157,24 @@ def _rounded_once(exponent: Array) -> Array:
 
 
 def _advance(
-    rows: Stream[Rows], bounds: Bounds, frame: _Frame, top: Array
+    rows: Stream[FeaturedAtoms], bounds: Bounds, position: _Position, top: Array
 ) -> tuple[Candidate, Array, Array]:
-    """The candidate at `frame.t`, its residual variance, and the status of its match."""
-    t, eps = frame.t, jnp.finfo(frame.t.dtype).eps
-    residuals = rows.map(lambda r: (r, _rounded_once(frame.residual(r))))
-    found, _ = minimize(residuals.map(lambda x: x[0].tilted(t * x[1])), bounds, frame.multipliers)
+    """The candidate at `position.t`, its residual variance, and the status of its match."""
+    t, eps = position.t, jnp.finfo(position.t.dtype).eps
+    residuals = rows.map(lambda r: (r, _rounded_once(position.residual(r))))
+    found, _ = minimize(
+        residuals.map(lambda x: x[0].tilted(t * x[1])), bounds, position.multipliers
+    )
 
-    def log_density(r: Rows, residual: Array) -> Array:
+    def log_density(r: FeaturedAtoms, residual: Array) -> Array:
         return (t * residual + r.combine(found.multipliers)) - found.tilted.log_partition
 
-    def means(block: tuple[Rows, Array]) -> list[Array]:
+    def means(block: tuple[FeaturedAtoms, Array]) -> list[Array]:
         (r, residual), losses = block, block[0].atoms.losses
         worst = jnp.exp(r.atoms.log_masses() + log_density(r, residual))
         # The risk can still rise by about 1 / t, and the residual's rounding is magnified by t.
-        magnified = abs(r.combine(frame.slopes)) + (top - losses)
-        values = [residual, losses - frame.centre, magnified, abs(r.combine(found.multipliers))]
+        magnified = abs(r.combine(position.slopes)) + (top - losses)
+        values = [residual, losses - position.centre, magnified, abs(r.combine(found.multipliers))]
         return [
             kl_of_log_density(r.atoms.log_masses(), log_density(r, residual)).sum(),
             jnp.where(losses < top, worst, 0).sum(),
@@ -175,18 +185,20 @@ def _advance(
     spent, off_top, crossed, rise, plain_rise, magnified, gain = residuals.reduce(means)
     # With the features' term, the risk is stationary in whatever the match left.
     left = found.tilted.means
-    risk = frame.centre + jnp.where(t > 0, rise + (found.multipliers * left).sum() / t, plain_rise)
+    risk = position.centre + jnp.where(
+        t > 0, rise + (found.multipliers * left).sum() / t, plain_rise
+    )
     change = solve_ridged(found.tilted.covariance, crossed - rise * left)
 
-    def squares(block: tuple[Rows, Array]) -> list[Array]:
+    def squares(block: tuple[FeaturedAtoms, Array]) -> list[Array]:
         r, residual = block
         unexplained = (residual - r.combine(change)) - (rise - (change * left).sum())
         return [jnp.exp(r.atoms.log_masses() + log_density(r, residual)) * unexplained**2]
 
     (variance,) = residuals.totals(squares)
     last = (t * magnified >= eps**-0.75) | (off_top <= eps)
-    following = _Frame(
-        t, frame.centre + rise, frame.slopes + change, found.multipliers + t * change
+    following = _Position(
+        t, position.centre + rise, position.slopes + change, found.multipliers + t * change
     )
     noise = 2 * eps * (spent + jnp.sqrt(spent) + 128 * eps + gain)
     sound = found.status == Status.CONVERGED

@@ -1,1 +1,0 @@
-"""KL balls in which something may not shift: the mass of each group, or the mean of features."""
