@@ -68,7 +68,7 @@ class KL(Ball):
         return atoms.log_masses() + derivatives.log_density(atoms, solution)
 
     def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any) -> Solution:
-        _, d_atoms, d_radius = moves
+        _, d_atoms, d_radius = d_inputs
         d_log_weights = d_atoms.log_weights
         if d_atoms.weights is not None:
             d_log_weights = push_forward(Atoms.log_masses, (atoms,), (d_atoms,))
