@@ -6,7 +6,7 @@ from scipy import special
 
 import wcgibbs as wg
 from tests.oracle import THEORY, brute_force, close, finite_difference, ordered_datasets
-from wcgibbs._backend import blocks
+from wcgibbs._backend import reductions
 from wcgibbs._generalization.learner import Learner
 
 TYPES = THEORY["types"]
@@ -43,7 +43,7 @@ def test_the_gibbs_joint(x64, symmetric):
 
 
 def test_independent_samples_of_different_laws_in_many_blocks(x64, monkeypatch):
-    monkeypatch.setattr(blocks, "PASS_BLOCK", 100)
+    monkeypatch.setattr(reductions, "PASS_BLOCK", 100)
     laws = np.array([[0.5, 0.5, 0], [0.1, 0.2, 0.7], [0.3, 0.3, 0.4], [0.6, 0.2, 0.2]])
     joint = wg.Joint.from_algorithm(favours_the_first, [source(law) for law in laws], 4)
     gap, mutual, _, table = expected_for(*ordered_datasets(laws))

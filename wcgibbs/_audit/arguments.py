@@ -16,10 +16,10 @@ from wcgibbs._inputs.arrays import (
     as_rows,
     log_of_weights,
     require_shape,
+    require_within,
 )
 from wcgibbs._inputs.frames import as_series, named_columns
 from wcgibbs._inputs.labels import Coded, as_labels, encode
-from wcgibbs._inputs.limits import require_within
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs.balls import Ball
 

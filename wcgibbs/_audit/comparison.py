@@ -23,10 +23,10 @@ from wcgibbs._inputs.arrays import (
     as_rows,
     host_generator,
     require_shape,
+    require_within,
 )
 from wcgibbs._inputs.frames import index_warnings, named_columns
 from wcgibbs._inputs.labels import show
-from wcgibbs._inputs.limits import require_within
 from wcgibbs._report.blocks import Report, Table, digits_for
 from wcgibbs._report.progress import progress_bar
 from wcgibbs.balls import Ball

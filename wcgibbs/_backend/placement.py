@@ -136,7 +136,7 @@ def largest(values: jax.Array, axis_name: AxisName) -> jax.Array:
     return local if axis_name is None else lax.pmax(local, axis_name)
 
 
-def spread_like(array: jax.Array, other: jax.Array) -> jax.Array:
+def broadcast_like(array: jax.Array, other: jax.Array) -> jax.Array:
     """`array`, broadcast against `other` and sharded as it is."""
     padded = jnp.expand_dims(array, range(other.ndim - array.ndim))
     return padded + jnp.zeros_like(other, array.dtype)

@@ -3,7 +3,7 @@
 They were measured with jax 0.10.2 on x86 CPUs. After changing one, run the benchmarks.
 """
 
-# Passes over the data (`cpu_fold.py`).
+# Passes over the data (`cpu_map_reduce.py`).
 SERIAL = 24  # In lanes, so many terms added one by one cost less than a further reduction.
 LONG_PASS = 2**15  # From here a library reduction of the partial results repays its start-up.
 PASS_BLOCK = 2**18  # Keeps the partial results in cache.

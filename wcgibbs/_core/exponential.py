@@ -119,3 +119,8 @@ def cumulant(atoms: Atoms, inverse: InverseBeta) -> tuple[Array, Array]:
         largest(jnp.isnan(losses).astype(mass.dtype), axis_name) == 0
     )
     return anchor, jnp.where(unbounded & (mass > 0) & ~jnp.isnan(inverse.t), 0, excess)
+
+
+def variance_and_third(m1: Array, m2: Array, m3: Array) -> tuple[Array, Array]:
+    """The second and third central moments. They lose digits unless `m1` is small."""
+    return jnp.maximum(m2 - m1 * m1, 0), m3 - m1 * (3 * m2 - 2 * m1 * m1)

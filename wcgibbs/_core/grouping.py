@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._backend.derivative import with_derivative
-from wcgibbs._backend.fold import fold
-from wcgibbs._backend.placement import AxisName, spread_like, with_auto_axes
-from wcgibbs._backend.reducers import MAX, SUM, Reducer
+from wcgibbs._backend.map_reduce import map_reduce
+from wcgibbs._backend.placement import AxisName, broadcast_like, with_auto_axes
+from wcgibbs._backend.reductions import MAX, SUM, Reducer
 from wcgibbs._backend.tuning import FEW_GROUPS
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero, safe_log
@@ -24,7 +24,7 @@ def _by_masks(values: Array, groups: Array, size: int, how: Reducer) -> Array:
     def terms(pair: tuple[Array, Array]) -> list[Array]:
         return [jnp.where(pair[1] == group, pair[0], how.identity) for group in range(size)]
 
-    return jnp.stack(fold(terms, (lax.stop_gradient(values), groups), [how] * size, None))
+    return jnp.stack(map_reduce(terms, (lax.stop_gradient(values), groups), [how] * size, None))
 
 
 def _by_scatter(values: Array, groups: Array, size: int) -> Array:
@@ -64,7 +64,7 @@ def group_maxima(values: Array, groups: Array, size: int, axis_name: AxisName) -
     return peaks if axis_name is None else lax.pmax(peaks, axis_name)
 
 
-def spread(by_group: Array, groups: Array) -> Array:
+def for_each_atom(by_group: Array, groups: Array) -> Array:
     """Each atom's entry of `by_group`, or 0 if its group is out of range."""
     if len(by_group) <= FEW_GROUPS:
         entries = (jnp.where(groups == group, entry, 0) for group, entry in enumerate(by_group))
@@ -83,8 +83,8 @@ def any_outside(atoms: Atoms, groups: Array, size: int) -> Array:
         sides = pair[1] < 0, pair[1] >= size
         return [pair[0].only_live(side.astype(atoms.losses.dtype)) for side in sides]
 
-    rows = lax.stop_gradient(atoms), spread_like(groups, atoms.losses)
-    below, above = fold(terms, rows, [SUM, SUM], atoms.axis_name)
+    rows = lax.stop_gradient(atoms), broadcast_like(groups, atoms.losses)
+    below, above = map_reduce(terms, rows, [SUM, SUM], atoms.axis_name)
     return below + above > 0
 
 
@@ -96,7 +96,7 @@ def pool(atoms: Atoms, groups: Array, size: int) -> Atoms:
         log_units = jnp.zeros(size, atoms.losses.dtype)
     else:  # Each group in its own unit, in which it cannot underflow.
         log_units = finite_or_zero(group_maxima(atoms.log_weights, groups, size, atoms.axis_name))
-    masses = atoms.masses(spread(log_units, groups))
+    masses = atoms.masses(for_each_atom(log_units, groups))
     mass, first = sums(masses), sums(masses * atoms.only_live(atoms.losses))
     means = nan_unless(~any_outside(atoms, groups, size), first / jnp.where(mass == 0, 1, mass))
     return Atoms(means, log_units + safe_log(mass))

@@ -1,7 +1,7 @@
 """Values with one entry an atom, which each pass computes afresh, a block of atoms at a time.
 
-`fold` suits a pass that is one elementwise formula. A stream suits the rest, such as scatters and
-matrix products, whose operands XLA would store whole.
+`map_reduce` suits a pass that is one elementwise formula. A stream suits the rest, such as
+scatters and matrix products, whose operands XLA would store whole.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from wcgibbs._backend import tuning
 from wcgibbs._backend.placement import AxisName, by_platform
-from wcgibbs._backend.reducers import MAX, SUM, Reducer
+from wcgibbs._backend.reductions import MAX, SUM, Reducer
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero
 from wcgibbs._core.pytree import PyTree

@@ -26,10 +26,10 @@ from wcgibbs._inputs.arrays import (
     common_offset,
     common_scale,
     host_generator,
+    require_within,
 )
 from wcgibbs._inputs.frames import index_warnings, named_columns
 from wcgibbs._inputs.labels import Coded, as_labels, cross, encode, plain, show
-from wcgibbs._inputs.limits import require_within
 from wcgibbs._inputs.ordered import ordered_label_warnings
 from wcgibbs._measures.measure import Measure
 from wcgibbs._report.blocks import Report, Table, digits_for

@@ -14,8 +14,7 @@ import scipy  # SciPy loads `special` on first use.
 from jax import Array, lax
 
 from wcgibbs._backend.tuning import MAX_INDEX
-from wcgibbs._inputs.arrays import HostOrDevice
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import HostOrDevice, require_within
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs.balls import Ball
 

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from wcgibbs._backend.blocks import reduce_in_blocks
+from wcgibbs._backend.reductions import reduce_in_blocks
 from wcgibbs._core.divergence import kl_density
 from wcgibbs._core.logspace import log_normalize
 from wcgibbs._core.pytree import PyTree
 from wcgibbs._core.sampling import distribution_function, draw
-from wcgibbs._inputs.arrays import as_count
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import as_count, require_within
 
 MAX_DATASETS = 20_000_000
 _MAX_SAMPLED = 10**9  # Positions are int32.

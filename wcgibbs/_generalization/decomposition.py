@@ -17,7 +17,7 @@ from wcgibbs._core.pytree import pytree_dataclass
 from wcgibbs._core.status import Checked, Status, first_status, nan_unless
 from wcgibbs._generalization.support import on_common_support
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar, float_dtype
-from wcgibbs._inputs.radii import as_gamma
+from wcgibbs._inputs.parameters import as_gamma
 from wcgibbs._measures.measure import (
     Loss,
     Measure,

@@ -22,8 +22,7 @@ from wcgibbs._generalization.datasets import (
 )
 from wcgibbs._generalization.information import Posteriors, information
 from wcgibbs._generalization.learner import Learner, Runner
-from wcgibbs._inputs.arrays import float_dtype
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import float_dtype, require_within
 from wcgibbs._measures.points import num_rows
 
 MAX_CELLS = 5 * 10**8  # Of a joint's table; it is held about three times over.

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from wcgibbs._backend.blocks import reduce_in_blocks
+from wcgibbs._backend.reductions import reduce_in_blocks
 from wcgibbs._core.divergence import kl_density
 from wcgibbs._core.logspace import log_normalize, safe_log
 from wcgibbs._generalization.datasets import count_types, log_multinomial

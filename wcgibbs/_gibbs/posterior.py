@@ -12,8 +12,7 @@ from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import PyTree
 from wcgibbs._core.status import nan_unless
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar
-from wcgibbs._measures.atoms import as_atoms
-from wcgibbs._measures.measure import Loss, Measure, as_measure, reweighted
+from wcgibbs._measures.measure import Loss, Measure, as_atoms, as_measure, reweighted
 from wcgibbs._measures.resolution import MAX_UNRESOLVED, unresolved_share
 from wcgibbs._measures.rules import grid_shape, rule_of
 from wcgibbs._worst_case.tilts import tilted_log_weights

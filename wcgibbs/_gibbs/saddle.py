@@ -20,8 +20,7 @@ from wcgibbs._core.logspace import log_normalize
 from wcgibbs._core.pytree import pytree_dataclass, select
 from wcgibbs._core.status import Checked, Status, first_status, nan_unless
 from wcgibbs._gibbs.posterior import log_posterior, rule_is_too_coarse
-from wcgibbs._inputs.arrays import ArrayLike, as_scalar
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import ArrayLike, as_scalar, require_within
 from wcgibbs._measures.measure import Measure, as_measure, reweighted, rounding_of
 from wcgibbs._measures.tables import PairLoss, loss_table, masked, matmul
 from wcgibbs._worst_case.tilts import tilted_log_weights

@@ -15,9 +15,15 @@ from wcgibbs._core.pytree import Function, PyTree, pytree_dataclass, take
 from wcgibbs._core.status import Checked, Status, first_status, nan_unless
 from wcgibbs._gibbs.moves import Target
 from wcgibbs._gibbs.tempering import temper
-from wcgibbs._inputs.arrays import ArrayLike, Key, PyTreeLike, as_scalar, float_dtype
+from wcgibbs._inputs.arrays import (
+    ArrayLike,
+    Key,
+    PyTreeLike,
+    as_scalar,
+    float_dtype,
+    require_within,
+)
 from wcgibbs._inputs.extras import import_extra
-from wcgibbs._inputs.limits import require_within
 from wcgibbs._measures.measure import Measure
 from wcgibbs._measures.points import as_points, entries_per_row, num_rows
 

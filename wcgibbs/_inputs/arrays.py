@@ -205,3 +205,9 @@ def common_scale(values: np.ndarray) -> float:
 def host_generator(key: Array | None) -> np.random.Generator:
     """A NumPy generator seeded by a JAX key, or with a fixed seed."""
     return np.random.default_rng(0 if key is None else jax.device_get(jax.random.key_data(key)))
+
+
+def require_within(size: int, limit: int, what: str, remedy: str) -> None:
+    """Raises if `size` is past `limit`. `what` names the things counted, in the plural."""
+    if size > limit:
+        raise ValueError(f"this needs {size:,} {what}, past the limit of {limit:,}: {remedy}")

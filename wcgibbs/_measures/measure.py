@@ -14,6 +14,7 @@ from jax import Array
 
 from wcgibbs._backend.placement import with_auto_axes
 from wcgibbs._core import logspace
+from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import PyTree, assemble, pytree_dataclass
 from wcgibbs._core.sampling import distribution_function, draw
 from wcgibbs._core.segments import sum_by_slot
@@ -442,3 +443,10 @@ def _sample(key: Array, measure: Measure, num: int) -> PyTree:
     cumulative = distribution_function(jax.lax.stop_gradient(measure.log_weights))
     rows = jnp.where(cumulative[-1] > 0, draw(key, cumulative, (num,)), measure.size)
     return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="fill"), measure.points)
+
+
+def as_atoms(measure: Measure, loss: Loss, name: str = "loss") -> Atoms:
+    """The kernels' view of a measure and a loss, in the wider of their dtypes."""
+    losses = evaluate(measure, loss, name)
+    dtype = float_dtype(losses, measure.log_weights)
+    return Atoms(jnp.asarray(losses, dtype), measure.log_weights.astype(dtype))

@@ -12,8 +12,7 @@ from jax import Array
 
 from wcgibbs._backend.placement import is_distributed, with_auto_axes
 from wcgibbs._core.pytree import PyTree, take
-from wcgibbs._inputs.arrays import HostOrDevice, as_array, on_host
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import HostOrDevice, as_array, on_host, require_within
 from wcgibbs._measures.narrowing import blurs_points, warn_of_blurred_points
 
 _MAX_ENTRIES = 2**30

@@ -7,8 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wcgibbs._inputs.arrays import ArrayLike, HostOrDevice, as_array, as_count, on_host
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import (
+    ArrayLike,
+    HostOrDevice,
+    as_array,
+    as_count,
+    on_host,
+    require_within,
+)
 from wcgibbs._measures.points import to_device
 
 _MAX_NODES = 10**8

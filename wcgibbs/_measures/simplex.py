@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from wcgibbs._inputs.arrays import require_within
 from wcgibbs._inputs.extras import import_extra
-from wcgibbs._inputs.limits import require_within
 from wcgibbs._measures.narrowing import as_records
 
 _MAX_PAIRS = 2 * 10**8  # About 50 bytes each.

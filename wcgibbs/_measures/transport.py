@@ -10,11 +10,18 @@ import numpy as np
 from jax import Array, lax
 
 from wcgibbs._backend.placement import with_auto_axes
-from wcgibbs._core.logspace import finite_or_zero, rescale, rounding_of_mass, rounding_of_weights
+from wcgibbs._core.logspace import (
+    finite_or_zero,
+    rescale,
+    rounding_of_mass,
+    rounding_of_weights,
+    snap,
+)
 from wcgibbs._core.pytree import PyTree
+from wcgibbs._core.segments import segment_sum
 from wcgibbs._core.status import nan_unless
 from wcgibbs._inputs.arrays import float_dtype, is_concrete
-from wcgibbs._measures import line, simplex
+from wcgibbs._measures import simplex
 from wcgibbs._measures.algebra import check_comparable
 from wcgibbs._measures.measure import Measure, as_measure, is_known_false, live_points
 from wcgibbs._measures.points import entries_per_row, to_device
@@ -102,14 +109,14 @@ def _on_the_line(p: Measure, q: Measure, balanced: Array) -> Array:
     masses = jnp.where(jnp.isinf(positions) & (masses == 0), jnp.finfo(dtype).tiny, masses)
     rounding = jnp.concatenate([rounding_of_weights(m.log_weights).astype(dtype) for m in (p, q)])
     surplus = jnp.where(log_weights == -jnp.inf, 0, signs * masses)
-    cost = with_auto_axes(line.cost, positions, surplus, remainders, rounding)
+    cost = with_auto_axes(_area, positions, surplus, remainders, rounding)
     return nan_unless(balanced, rescale(cost, log_unit))
 
 
 @jax.jit
 def _cost_on_the_line(positions: Array, surplus: Array) -> Array:
     dtype = float_dtype(positions, surplus)
-    return line.cost(positions[:, 0].astype(dtype), surplus.astype(dtype))
+    return _area(positions[:, 0].astype(dtype), surplus.astype(dtype))
 
 
 def _in_space(p: Measure, q: Measure) -> Array:
@@ -171,3 +178,46 @@ def _coordinates(leaves: list[Array]) -> Array:
             nearest = (nearest - jnp.sort(nearest, 0)[None, len(leaf) // 2]) + remainder
         columns.append(nearest)
     return jnp.concatenate(columns, 1)
+
+
+def _area(
+    positions: Array, surplus: Array, remainders: Array | None = None, rounding: Array | None = None
+) -> Array:
+    """The least cost of levelling `surplus`, shaped `(..., n)`, over `(n,)` positions.
+
+    Args:
+        positions: They need not be sorted or distinct.
+        surplus: Positive where there is mass to move, and negative where it is wanted.
+        remainders: The digits of the positions that their dtype cannot hold.
+        rounding: The relative error of each entry of an `(n,)` surplus. Entries at one position
+            that cancel to within it are left out.
+    """
+    remainders = jnp.zeros_like(positions) if remainders is None else remainders
+    order = jnp.lexsort(lax.stop_gradient((remainders, positions)))
+    positions, remainders, surplus = positions[order], remainders[order], surplus[..., order]
+    at_one_infinity = jnp.isinf(positions[1:]) & (positions[1:] == positions[:-1])
+    widths = jnp.where(at_one_infinity, 0, jnp.diff(positions)) + jnp.diff(remainders)
+    if rounding is not None:
+        surplus = _cancel(surplus, rounding[order], widths != 0)
+    carried = _carried(surplus)
+    widths = jnp.broadcast_to(widths, carried.shape)
+    # Unlike `abs`, the sign gives the subgradient at 0 that favours neither direction.
+    area = (carried * jnp.sign(carried) * jnp.where(carried == 0, 0, widths)).sum(-1)
+    return nan_unless(~jnp.isnan(positions).any(), area)
+
+
+def _cancel(surplus: Array, rounding: Array, apart: Array) -> Array:
+    """Otherwise the rounding of a shared, distant point's mass would be carried all the way."""
+    places = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(apart, dtype=jnp.int32)])
+    terms = lax.stop_gradient(jnp.stack([surplus, abs(surplus) * rounding], 1))
+    net, slack = segment_sum(terms, places, len(places))[places].T
+    return jnp.where(abs(net) <= slack, snap(surplus, jnp.inf), surplus)
+
+
+def _carried(surplus: Array) -> Array:
+    """The mass that crosses each gap, from left to right."""
+    # Each tail is summed from its own end, or a wide one would multiply the bulk's rounding error.
+    volume = jnp.cumsum(abs(surplus), -1)
+    from_left = jnp.cumsum(surplus, -1)[..., :-1]
+    from_right = -jnp.cumsum(surplus[..., :0:-1], -1)[..., ::-1]
+    return jnp.where(volume[..., :-1] <= volume[..., -1:] / 2, from_left, from_right)

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from wcgibbs._backend.fold import fold
-from wcgibbs._backend.reducers import SUM
+from wcgibbs._backend.map_reduce import map_reduce
+from wcgibbs._backend.reductions import SUM
 from wcgibbs._backend.tuning import IN_TURN, ROUND_SIZE
 from wcgibbs._core.atoms import Atoms
-from wcgibbs._core.moments import variance_and_third
+from wcgibbs._core.exponential import variance_and_third
 from wcgibbs._solve.grids import Grid, MakeGrid
 from wcgibbs._solve.histogram import histogram
 from wcgibbs._solve.summary import Summary
@@ -50,7 +50,7 @@ class Binned(NamedTuple):
         inexact = (self.log_mass > -jnp.inf) & (self.high > self.low)
         errors = jnp.where(inexact, fourth * variance / 360, 0)
         # A plain sum would split the kernel in which the radii take turns.
-        return fold(lambda x: [x], errors, [SUM], None)[0] if self.in_turn else errors.sum()
+        return map_reduce(lambda x: [x], errors, [SUM], None)[0] if self.in_turn else errors.sum()
 
 
 def grid_for(summary: Summary, make_grid: MakeGrid) -> Grid:

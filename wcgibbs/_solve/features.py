@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.placement import spread_like, with_auto_axes
-from wcgibbs._backend.reducers import MAX
+from wcgibbs._backend.placement import broadcast_like, with_auto_axes
+from wcgibbs._backend.reductions import MAX
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero, safe_log
 from wcgibbs._core.stream import Stored, Stream
@@ -22,7 +22,7 @@ class FeaturedAtoms(NamedTuple):
     def of(cls, atoms: Atoms, features: Array) -> "FeaturedAtoms":
         """From features of shape `(*atoms, d)`."""
         features = jnp.moveaxis(features.astype(atoms.losses.dtype), -1, 0)
-        return cls(atoms, spread_like(features, atoms.losses[None]))
+        return cls(atoms, broadcast_like(features, atoms.losses[None]))
 
     def stored(self) -> Stored["FeaturedAtoms"]:
         return Stored(self, self.atoms.axis_name)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._backend import tuning
-from wcgibbs._backend.fold import fold
+from wcgibbs._backend.map_reduce import map_reduce
 from wcgibbs._backend.placement import is_distributed
-from wcgibbs._backend.reducers import MAX, SUM
+from wcgibbs._backend.reductions import MAX, SUM
 from wcgibbs._core.atoms import Atoms
+from wcgibbs._core.exponential import variance_and_third
 from wcgibbs._core.floats import exponent_of, power_of_two
-from wcgibbs._core.moments import variance_and_third
 
 _TOO_LIGHT = 40.0  # In nats below its unit, well before a mass underflows.
 
@@ -83,7 +83,9 @@ def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
 
     extra = [MAX] if atoms.weighted else [] if atoms.mask is None else [SUM]
     # A NaN shows in the sum; not every back end lets one through a maximum.
-    top, depth, shrunk, *more = fold(extremes, atoms, [MAX, MAX, SUM, *extra], atoms.axis_name)
+    top, depth, shrunk, *more = map_reduce(
+        extremes, atoms, [MAX, MAX, SUM, *extra], atoms.axis_name
+    )
     inverse_scale, zero = _inverse_scale(top, depth), jnp.zeros_like(top)
     if atoms.weighted:  # Far from the mean, this blurs only the moments that serve for guesses.
         centre = jnp.clip(0, -depth, top) * inverse_scale
@@ -163,7 +165,7 @@ def _sums(
         return [jnp.where(on_top, own, 0), *powers, *dropped, *heaviest]
 
     extra = [] if atoms.log_weights is None else [MAX]
-    return fold(terms, atoms, [SUM] * (5 + dropping) + extra, atoms.axis_name)
+    return map_reduce(terms, atoms, [SUM] * (5 + dropping) + extra, atoms.axis_name)
 
 
 def _sums_of_logs(

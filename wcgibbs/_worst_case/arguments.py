@@ -6,10 +6,10 @@ import jax
 
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._inputs.arrays import is_concrete
-from wcgibbs._measures.atoms import as_atoms
 from wcgibbs._measures.measure import (
     Loss,
     Measure,
+    as_atoms,
     as_measure,
     as_probability,
     is_built_even,

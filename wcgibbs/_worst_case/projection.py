@@ -16,7 +16,7 @@ from wcgibbs._core.logspace import snap
 from wcgibbs._core.pytree import PyTree, pytree_dataclass
 from wcgibbs._core.status import Checked, Status, first_status, nan_unless
 from wcgibbs._inputs.arrays import ArrayLike, float_dtype, on_host, require_shape
-from wcgibbs._inputs.features import as_bounds, as_features, centre_on_host
+from wcgibbs._inputs.parameters import as_bounds, as_features, centre_on_host
 from wcgibbs._measures.measure import Measure, as_measure, live_points, reweighted, rounding_of
 from wcgibbs._solve.features import FeaturedAtoms, standardize, tilt_by
 from wcgibbs._solve.matching import match

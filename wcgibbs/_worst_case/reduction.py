@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from wcgibbs._backend.placement import AxisName, in_mesh_of, spread_like
+from wcgibbs._backend.placement import AxisName, broadcast_like, in_mesh_of
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._inputs.arrays import (
     ArrayLike,
@@ -23,7 +23,7 @@ from wcgibbs._inputs.arrays import (
     log_of_weights,
     on_host,
 )
-from wcgibbs._inputs.radii import require_not_negative
+from wcgibbs._inputs.parameters import require_not_negative
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -87,7 +87,7 @@ class Reduction:
             first = jax.tree.leaves(arrays)[0]
             # `vmap` wants a mapped axis to be sharded alike in all of its arguments.
             blank = jnp.zeros_like(first).sum(range(int((~swept).sum()), first.ndim))
-            parameter = spread_like(parameter, jnp.expand_dims(blank, np.flatnonzero(swept)))
+            parameter = broadcast_like(parameter, jnp.expand_dims(blank, np.flatnonzero(swept)))
         for only_parameter in swept[::-1]:
             function = jax.vmap(
                 function, (None if only_parameter else 0, 0 if parameter.ndim else None)
@@ -150,9 +150,9 @@ def broadcast(atoms: Atoms, reduction: Reduction) -> Atoms:
     losses = atoms.losses
     if losses.shape != reduction.shape:
         for other in jax.tree.leaves(atoms):
-            losses = spread_like(losses, jnp.expand_dims(other, range(losses.ndim - other.ndim)))
+            losses = broadcast_like(losses, jnp.expand_dims(other, range(losses.ndim - other.ndim)))
         losses = jnp.broadcast_to(losses, reduction.shape)
-    return jax.tree.map(lambda x: losses if x is atoms.losses else spread_like(x, losses), atoms)
+    return jax.tree.map(lambda x: losses if x is atoms.losses else broadcast_like(x, losses), atoms)
 
 
 def _shape_with(shape: Shape, arrays: dict[str, HostOrDevice], axis: Axis) -> Shape:

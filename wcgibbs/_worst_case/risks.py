@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from wcgibbs._backend.placement import AxisName, spread_like
+from wcgibbs._backend.placement import AxisName, broadcast_like
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.exponential import cumulant, invert
 from wcgibbs._core.grouping import pool
 from wcgibbs._inputs.arrays import ArrayLike, as_floats
-from wcgibbs._inputs.groups import as_group_count, as_groups
+from wcgibbs._inputs.parameters import as_group_count, as_groups
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs._worst_case.driver import include_unseen, solve_for_risk
 from wcgibbs._worst_case.reduction import Axis, Reduction, broadcast, gather_atoms
@@ -245,4 +245,4 @@ def _group_risk(
         return solve_for_risk(ball, pool(rows, groups, num_groups), gamma)
 
     atoms = broadcast(atoms, reduction)
-    return reduction.map(one_lane, (atoms, spread_like(groups, atoms.losses)), gamma)
+    return reduction.map(one_lane, (atoms, broadcast_like(groups, atoms.losses)), gamma)

@@ -14,7 +14,7 @@ from wcgibbs._core.logspace import log_normalize
 from wcgibbs._core.pytree import PyTree, assemble, pytree_dataclass
 from wcgibbs._core.status import Checked, Status, nan_unless
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar
-from wcgibbs._inputs.radii import as_gamma, as_gammas
+from wcgibbs._inputs.parameters import as_gamma, as_gammas
 from wcgibbs._measures.measure import Loss, Measure, reweighted
 from wcgibbs._measures.rules import rule_of
 from wcgibbs._worst_case.arguments import as_problem, may_be_heavy

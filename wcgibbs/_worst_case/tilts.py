@@ -12,8 +12,7 @@ from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.exponential import InverseBeta, cumulant, invert, log_tilt
 from wcgibbs._core.logspace import log_sum_exp, snap
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar
-from wcgibbs._measures.atoms import as_atoms
-from wcgibbs._measures.measure import Loss, Measure, as_measure, reweighted, rounding_of
+from wcgibbs._measures.measure import Loss, Measure, as_atoms, as_measure, reweighted, rounding_of
 
 
 def log_partition(

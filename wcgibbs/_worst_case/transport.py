@@ -11,12 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wcgibbs._backend.placement import AxisName, spread_like, total
+from wcgibbs._backend.placement import AxisName, broadcast_like, total
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import pytree_dataclass
 from wcgibbs._core.status import Checked, Status, nan_unless
-from wcgibbs._inputs.arrays import ArrayLike, as_floats, as_scalar, float_dtype, on_host
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import (
+    ArrayLike,
+    as_floats,
+    as_scalar,
+    float_dtype,
+    on_host,
+    require_within,
+)
 from wcgibbs._solve.tangents import branch
 from wcgibbs._worst_case.driver import log_weights_of, solve, solve_for_risk
 from wcgibbs._worst_case.reduction import Axis, Reduction, broadcast, gather_atoms
@@ -186,11 +192,11 @@ def _transport(
     costs, gamma, epsilon = (x.astype(given.losses.dtype) for x in (costs, gamma, epsilon))
     ndim = len(reduction.shape) + 1
     costs, losses = (jnp.expand_dims(x, range(ndim - x.ndim)) for x in (costs, given.losses))
-    costs, losses = spread_like(costs, losses), spread_like(losses, costs)
+    costs, losses = broadcast_like(costs, losses), broadcast_like(losses, costs)
     rows = broadcast(dataclasses.replace(given, losses=losses[..., 0]), reduction)
     log_rows = rows.with_mask_in_weights().log_masses()
     if losses.shape[:-1] != reduction.shape:
-        costs, losses = (spread_like(x, log_rows[..., None]) for x in (costs, losses))
+        costs, losses = (broadcast_like(x, log_rows[..., None]) for x in (costs, losses))
 
     def exact(*problem: Any) -> Any:
         return _solved(*transport_problem(*problem[:3], None), 1, in_full)

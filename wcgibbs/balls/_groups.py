@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from wcgibbs._backend.placement import spread_like
-from wcgibbs._backend.reducers import MAX, SUM, Reducer
+from wcgibbs._backend.placement import broadcast_like
+from wcgibbs._backend.reductions import MAX, SUM, Reducer
 from wcgibbs._core import grouping
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.divergence import kl_of_log_density
@@ -18,7 +18,7 @@ from wcgibbs._core.logspace import finite_or_zero, safe_log
 from wcgibbs._core.pytree import static
 from wcgibbs._core.stream import Stored, Stream, stream_of
 from wcgibbs._inputs.arrays import ArrayLike, require_shape
-from wcgibbs._inputs.groups import as_group_count, as_groups
+from wcgibbs._inputs.parameters import as_group_count, as_groups
 from wcgibbs._solve.regimes import Span
 from wcgibbs._solve.summary import Summary
 from wcgibbs.balls._smooth import Candidate, Smooth, gaussian_guess
@@ -216,10 +216,12 @@ class WithinGroups(Partitioned):
         return grouping.any_outside(atoms, self.groups, self.num_groups)
 
     def _stored(self, atoms: Atoms) -> Stored[GroupedAtoms]:
-        return Stored(GroupedAtoms(atoms, spread_like(self.groups, atoms.losses)), atoms.axis_name)
+        return Stored(
+            GroupedAtoms(atoms, broadcast_like(self.groups, atoms.losses)), atoms.axis_name
+        )
 
     def _streamed(self, atoms: Atoms, summary: Summary) -> Grouped:
-        groups = spread_like(self.groups, atoms.losses)
+        groups = broadcast_like(self.groups, atoms.losses)
         blocks = stream_of(atoms, groups, width=8, least=8 * self.num_groups)
         return blocks.map(lambda block: GroupedAtoms(summary.standard(block[0]), block[1]))
 
@@ -230,4 +232,4 @@ class WithinGroups(Partitioned):
         )
 
     def _look_up(self, table: Array, rows: GroupedAtoms) -> Array:
-        return rows.atoms.only_live(grouping.spread(table, rows.groups))
+        return rows.atoms.only_live(grouping.for_each_atom(table, rows.groups))

@@ -19,7 +19,7 @@ from wcgibbs._core.divergence import kl_of_log_density
 from wcgibbs._core.status import Status
 from wcgibbs._core.stream import Stream, stream_of
 from wcgibbs._inputs.arrays import ArrayLike, require_shape
-from wcgibbs._inputs.features import as_bounds, as_features, centre_on_host
+from wcgibbs._inputs.parameters import as_bounds, as_features, centre_on_host
 from wcgibbs._solve.features import Bounds, FeaturedAtoms, standardize, sums_of, tilt_by
 from wcgibbs._solve.matching import match, minimize
 from wcgibbs._solve.regimes import Span

@@ -32,7 +32,7 @@ from wcgibbs._inputs.arrays import (
     is_concrete,
     on_host,
 )
-from wcgibbs._inputs.radii import as_gamma
+from wcgibbs._inputs.parameters import as_gamma
 from wcgibbs._measures.points import to_device
 from wcgibbs._worst_case.risks import risk_of
 from wcgibbs.balls import Ball

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from wcgibbs._generalization.joint import Joint, as_joint, marginals, table_of
-from wcgibbs._inputs.arrays import as_scalar, is_concrete
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import as_scalar, is_concrete, require_within
 from wcgibbs._measures.measure import live_points
 from wcgibbs._measures.tables import PairLoss
 from wcgibbs._measures.transport import coordinates

@@ -23,9 +23,15 @@ from wcgibbs._core.status import Checked, Status, first_status, nan_unless
 from wcgibbs._generalization.band import as_certifiable, require_in_range
 from wcgibbs._gibbs.smc import GibbsSample
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar, is_concrete
-from wcgibbs._inputs.radii import as_gamma
-from wcgibbs._measures.atoms import as_atoms
-from wcgibbs._measures.measure import Loss, Measure, as_measure, as_probability, reweighted
+from wcgibbs._inputs.parameters import as_gamma
+from wcgibbs._measures.measure import (
+    Loss,
+    Measure,
+    as_atoms,
+    as_measure,
+    as_probability,
+    reweighted,
+)
 from wcgibbs._measures.points import to_device
 from wcgibbs.balls import Ball
 from wcgibbs.bounds._certificates import (

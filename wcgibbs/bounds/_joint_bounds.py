@@ -25,8 +25,7 @@ from wcgibbs._generalization.joint import (
     table_of,
 )
 from wcgibbs._generalization.tabulation import MAX_CELLS
-from wcgibbs._inputs.arrays import ArrayLike, as_scalar, float_dtype, is_concrete
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import ArrayLike, as_scalar, float_dtype, is_concrete, require_within
 from wcgibbs._measures import simplex
 from wcgibbs._measures.algebra import same_support, union
 from wcgibbs._measures.measure import live_points

@@ -23,8 +23,7 @@ from wcgibbs._core.logspace import (
 )
 from wcgibbs._core.pytree import select, take
 from wcgibbs._core.status import nan_unless
-from wcgibbs._inputs.arrays import ArrayLike, as_scalar, float_dtype
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import ArrayLike, as_scalar, float_dtype, require_within
 from wcgibbs._measures.algebra import check_comparable, same_support
 from wcgibbs._measures.measure import (
     Loss,

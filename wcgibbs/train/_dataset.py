@@ -26,9 +26,8 @@ from wcgibbs._inputs.arrays import (
     on_host,
     require_shape,
 )
-from wcgibbs._inputs.groups import as_group_count
 from wcgibbs._inputs.labels import as_labels, encode
-from wcgibbs._inputs.radii import as_gamma
+from wcgibbs._inputs.parameters import as_gamma, as_group_count
 from wcgibbs._measures.points import as_points, num_rows, to_device, without_massless
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs._worst_case.risks import group_worst_case_risk, worst_case_risk

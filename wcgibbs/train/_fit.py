@@ -12,8 +12,7 @@ from jax import Array
 
 from wcgibbs._core.pytree import PyTree
 from wcgibbs._core.status import Status
-from wcgibbs._inputs.arrays import ArrayLike, Key, PyTreeLike, as_count, is_concrete
-from wcgibbs._inputs.limits import require_within
+from wcgibbs._inputs.arrays import ArrayLike, Key, PyTreeLike, as_count, is_concrete, require_within
 from wcgibbs._measures.points import entries_per_row
 from wcgibbs._report.progress import is_shown, progress_bar
 from wcgibbs.balls import Ball

@@ -23,9 +23,9 @@ from wcgibbs._inputs.arrays import (
     float_dtype,
     log_of_weights,
     require_shape,
+    require_within,
 )
-from wcgibbs._inputs.limits import require_within
-from wcgibbs._inputs.radii import as_gamma
+from wcgibbs._inputs.parameters import as_gamma
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs._worst_case.driver import include_unseen
 from wcgibbs._worst_case.solutions import WorstCase, worst_case_of

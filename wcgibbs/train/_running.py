@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.placement import replicated, spread_like
+from wcgibbs._backend.placement import broadcast_like, replicated
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import safe_log
 from wcgibbs._core.pytree import exportable, pytree_dataclass, select, static
@@ -20,10 +20,9 @@ from wcgibbs._inputs.arrays import (
     float_dtype,
     log_of_weights,
     on_host,
+    require_within,
 )
-from wcgibbs._inputs.groups import as_group_count, as_groups
-from wcgibbs._inputs.limits import require_within
-from wcgibbs._inputs.radii import as_gamma
+from wcgibbs._inputs.parameters import as_gamma, as_group_count, as_groups
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs.balls import Ball
 from wcgibbs.train._resampling import constant_worst_case
@@ -214,7 +213,7 @@ def _rows(batch: Atoms, dtype: jnp.dtype, unseen: bool = False) -> tuple[Array, 
     """Vectors of the losses, of the weights and of which rows count. The other rows hold zeros."""
     losses = batch.losses
     weights, mask = (
-        spread_like(jnp.asarray(1 if x is None else x), losses).ravel()
+        broadcast_like(jnp.asarray(1 if x is None else x), losses).ravel()
         for x in (batch.weights, batch.mask)
     )
     counted = (mask != 0) & (unseen | (weights != 0))
@@ -261,7 +260,7 @@ def update_groups(
 ) -> tuple[Array, GroupState]:
     dtype, num_groups = float_dtype(batch.losses, state.means), len(state.means)
     old = jax.tree.map(lambda x: x.astype(dtype), state)
-    rows = *_rows(batch, dtype), spread_like(groups, batch.losses).ravel()
+    rows = *_rows(batch, dtype), broadcast_like(groups, batch.losses).ravel()
     losses, weights, counted, groups = replicated(rows)
     valid = (~counted | ((groups >= 0) & (groups < num_groups) & (weights > 0))).all()
     # A plain scatter is exact for whole numbers, and faster.

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.fold import fold
 from wcgibbs._backend.lanes import in_any_lane
+from wcgibbs._backend.map_reduce import map_reduce
 from wcgibbs._backend.placement import by_platform
-from wcgibbs._backend.reducers import MAX, SUM
+from wcgibbs._backend.reductions import MAX, SUM
 from wcgibbs._backend.tuning import LONG_LANE
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.divergence import SERIES_RADIUS, kl_series
+from wcgibbs._core.exponential import variance_and_third
 from wcgibbs._core.floats import at_least
-from wcgibbs._core.moments import variance_and_third
 from wcgibbs._solve.summary import Summary
 
 _SMALL_RADIUS = 0.25  # Below this, a KL taken as a difference misses the float32 tolerances.
@@ -57,7 +57,7 @@ def tilted_cumulants(
     def reduce(terms: Callable[[Atoms], list[Array]], count: int) -> list[Array]:
         """The sums of the terms, then the peak."""
         if not atoms.weighted:  # The solver keeps their exponents below the log of their number.
-            return [*fold(terms, atoms, [SUM] * count, atoms.axis_name), shift]
+            return [*map_reduce(terms, atoms, [SUM] * count, atoms.axis_name), shift]
 
         def with_peak(atoms: Atoms) -> list[Array]:
             return [
@@ -65,7 +65,7 @@ def tilted_cumulants(
                 (atoms.log_masses(roughly=True) - summary.log_unit) + exponent(atoms),
             ]
 
-        return fold(with_peak, atoms, [SUM] * count + [MAX], atoms.axis_name)
+        return map_reduce(with_peak, atoms, [SUM] * count + [MAX], atoms.axis_name)
 
     def powers_and_excess(atoms: Atoms) -> list[Array]:
         u, masses, terms = exponent(atoms), atoms.masses(summary.log_unit), powers(atoms)

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
-from wcgibbs._backend.fold import fold
 from wcgibbs._backend.lanes import only_in_lanes
-from wcgibbs._backend.reducers import SUM
+from wcgibbs._backend.map_reduce import map_reduce
+from wcgibbs._backend.reductions import SUM
 from wcgibbs._backend.tuning import LONG_LANE
 from wcgibbs._core.atoms import Atoms
-from wcgibbs._core.moments import variance_and_third
+from wcgibbs._core.exponential import variance_and_third
 from wcgibbs._solve.summary import Summary
 
 
@@ -53,7 +53,7 @@ def _refine(t: Array, atoms: Atoms, summary: Summary, radius: Array) -> Array:
         tilted = masses * jnp.exp(u)
         return [masses, tilted, tilted * u, tilted * u * u, tilted * u * u * u]
 
-    mass, tilted, *sums = fold(terms, atoms, [SUM] * 5, atoms.axis_name)
+    mass, tilted, *sums = map_reduce(terms, atoms, [SUM] * 5, atoms.axis_name)
     m1, m2, m3 = (value * (1 / tilted) for value in sums)
     kl, (k2, k3) = m1 - jnp.log(tilted / mass), variance_and_third(m1, m2, m3)
     newton = jnp.log(radius / kl) * kl / k2

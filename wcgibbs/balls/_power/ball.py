@@ -7,9 +7,9 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.fold import fold
+from wcgibbs._backend.map_reduce import map_reduce
 from wcgibbs._backend.placement import total
-from wcgibbs._backend.reducers import MAX, SUM
+from wcgibbs._backend.reductions import MAX, SUM
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero, safe_log
 from wcgibbs._core.pytree import select
@@ -135,7 +135,7 @@ class Power(Smooth):
                 kept = position.base(losses, m).value > -16 * eps * position.top_base(m)
                 return [atoms.only_live(jnp.where(kept, -losses, -jnp.inf), -jnp.inf)]
 
-            pin = -fold(not_cut_off, atoms, [MAX], atoms.axis_name)[0]
+            pin = -map_reduce(not_cut_off, atoms, [MAX], atoms.axis_name)[0]
             at_cutoff = position.base(pin, m).value < eps**0.25
             pinned = misses(near, radius, 2) & at_cutoff & near.sound
         completed = near._replace(
@@ -174,7 +174,7 @@ class Power(Smooth):
             moved = [masses * excess, masses * base.generator(k)]
             return [*moved, bend, bend * base.rise, bend * base.rise * base.rise]
 
-        sums = fold(terms, atoms, [SUM] * 5, atoms.axis_name)
+        sums = map_reduce(terms, atoms, [SUM] * 5, atoms.axis_name)
         surplus, raw, b0, b1, b2 = (value * (1 / summary.mass) for value in sums)
 
         # The sums are of a density whose mass is not quite 1. Its base is `scale` times too large.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.fold import fold
-from wcgibbs._backend.reducers import MAX, SUM
+from wcgibbs._backend.map_reduce import map_reduce
+from wcgibbs._backend.reductions import MAX, SUM
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.floats import from_ordinal, ordinal_of
 from wcgibbs._solve.search import MAX_STEPS, Root
@@ -116,7 +116,9 @@ def _search(
             neighbours = jnp.where(x > pivot, -x, -jnp.inf), jnp.where(x < pivot, x, -jnp.inf)
             return [*sums, *(atoms.only_live(each, -jnp.inf) for each in neighbours)]
 
-        above, at, next_up, next_down = fold(terms, atoms, [SUM, SUM, MAX, MAX], atoms.axis_name)
+        above, at, next_up, next_down = map_reduce(
+            terms, atoms, [SUM, SUM, MAX, MAX], atoms.axis_name
+        )
         higher, lower = above >= need, above + at < need
         nearest = jnp.where(higher, -next_up, jnp.where(lower, next_down, pivot))
         nearest = jnp.clip(nearest, search.low, search.high)
@@ -162,6 +164,6 @@ def _kept_mean(atoms: Atoms, summary: Summary, share: Share, threshold: Array) -
         above, at, below = (jnp.where(side, masses, 0) for side in sides)
         return [above, at, below, above * atoms.deviations(summary.inverse_scale, origin)]
 
-    *sides, first = (x / need for x in fold(terms, atoms, [SUM] * 4, atoms.axis_name))
+    *sides, first = (x / need for x in map_reduce(terms, atoms, [SUM] * 4, atoms.axis_name))
     level, tied = threshold * summary.inverse_scale - origin, jnp.maximum(share.tied(*sides), 0)
     return origin + (first + tied * level) / (sides[0] + tied)

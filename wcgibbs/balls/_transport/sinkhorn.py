@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._backend.placement import total
-from wcgibbs._backend.reducers import SUM, Reducer
+from wcgibbs._backend.reductions import SUM, Reducer
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero, log_sum_exp, snap
 from wcgibbs._core.pytree import select

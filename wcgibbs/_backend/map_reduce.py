@@ -1,7 +1,7 @@
 """Several reductions over the same arrays in one pass.
 
 XLA does not reliably fuse sibling reductions: it writes out a value that feeds more than one. On an
-accelerator one variadic `lax.reduce` cures that. A CPU needs the forms in `cpu_fold.py`.
+accelerator one variadic `lax.reduce` cures that. A CPU needs the forms in `cpu_map_reduce.py`.
 """
 
 import functools
@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.cpu_fold import fold_on_cpu
+from wcgibbs._backend.cpu_map_reduce import map_reduce_on_cpu
 from wcgibbs._backend.deferred import Site, deferred, detach
 from wcgibbs._backend.placement import AxisName, PyTree, by_platform, has_mesh, needs_plain_form
-from wcgibbs._backend.reducers import Reducer, separately, together
+from wcgibbs._backend.reductions import Reducer, separately, together
 
 Terms = Callable[[PyTree], Sequence[Array]]
 
 
-def fold(
+def map_reduce(
     terms: Terms, arrays: PyTree, reductions: Sequence[Reducer], axis_name: AxisName
 ) -> list[Array]:
     """Reduces each array of `terms(arrays)` to a scalar. Not differentiable.
@@ -52,7 +52,7 @@ def _on_one_device(terms: Terms, arrays: PyTree, reductions: Sequence[Reducer]) 
     if has_mesh((closure, leaves)):
         return by_platform(
             leaves,
-            cpu=lambda: fold_on_cpu(of_leaves, leaves, reductions, in_lanes=True),
+            cpu=lambda: map_reduce_on_cpu(of_leaves, leaves, reductions, in_lanes=True),
             plain=lambda: jnp.stack(together(of_leaves(leaves), reductions)),
         )
     count = len(closure)
@@ -65,7 +65,7 @@ def _on_one_device(terms: Terms, arrays: PyTree, reductions: Sequence[Reducer]) 
 
         if site.on_cpu:
             in_lanes = site.in_lanes or not site.on_one_device  # Their form needs no mark.
-            return [fold_on_cpu(of_parts, operands[count:], reductions, in_lanes)]
+            return [map_reduce_on_cpu(of_parts, operands[count:], reductions, in_lanes)]
         return [jnp.stack(together(of_parts(operands[count:]), reductions))]
 
     stacked = jax.make_jaxpr(jnp.stack)([x.aval for x in formula.outvars]).out_avals

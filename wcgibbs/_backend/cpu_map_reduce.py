@@ -1,4 +1,4 @@
-"""The three forms of a `fold` on CPU.
+"""The three forms of a `map_reduce` on CPU.
 
 There a variadic reduction is vectorised only when its axis is short enough to unroll and is not the
 last (jax 0.10.2). So a long pass, or one in lanes, views the data as a few long *strips*, adds the
@@ -7,22 +7,25 @@ a loop inside one kernel, which adds one *row* of the data at a time.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Jaxpr, Literal
 
 from wcgibbs._backend.one_kernel import as_one_kernel
-from wcgibbs._backend.reducers import MAX, SUM, Reducer, combine, separately, together
-from wcgibbs._backend.tuning import LONG_PASS, PASS_BLOCK, ROUND_SIZE, SERIAL, VECTOR
-from wcgibbs._backend.unrolling import instructions_of, strips_for
+from wcgibbs._backend.placement import PyTree
+from wcgibbs._backend.reductions import MAX, SUM, Reducer, combine, separately, together
+from wcgibbs._backend.tuning import LONG_PASS, PASS_BLOCK, ROUND_SIZE, SERIAL, UNROLL_BUDGET, VECTOR
 
 Vectors = Sequence[Array]
 Terms = Callable[[Vectors], Sequence[Array]]
 
 
-def fold_on_cpu(
+def map_reduce_on_cpu(
     terms: Terms, arrays: Vectors, reductions: Sequence[Reducer], in_lanes: bool
 ) -> Array:
     """A vector with one result for each term. The form for lanes needs no marked kernel."""
@@ -116,3 +119,42 @@ def _masked(kept: Array, values: Vectors, hows: Sequence[Reducer]) -> list[Array
 
 def _are_sums(reductions: Sequence[Reducer]) -> np.ndarray:
     return np.array([how is SUM for how in reductions])
+
+
+_INDEXING = 5  # What each copy spends on finding its entries.
+_FREE = {"broadcast_in_dim", "bitcast_convert_type", "reshape", "stop_gradient", "pvary", "pcast"}
+# Most operations, `exp` and `log` among them, count as one instruction.
+_COSTS = {"max": 2, "min": 2, "clamp": 4, "is_finite": 2, "log1p": 32, "expm1": 12, "pow": 4}
+
+
+def strips_for(instructions: int, most: int) -> int:
+    return max(2, min(most, UNROLL_BUDGET // instructions))
+
+
+def instructions_of(terms: Callable[[PyTree], Sequence[Array]], arrays: PyTree) -> int:
+    """About how many it takes to load one entry of the arrays and compute its terms."""
+    jaxpr = jax.make_jaxpr(terms)(arrays).jaxpr
+    operations: dict[Hashable, int] = {}
+    _collect(jaxpr, list(jaxpr.invars), operations)
+    return sum(operations.values()) + 2 * len(jaxpr.invars) + _INDEXING
+
+
+def _collect(jaxpr: Jaxpr, inputs: list[Any], operations: dict[Hashable, int]) -> list[Any]:
+    """Names each value by how it was computed, so that one computed twice counts once."""
+    names = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def name_of(atom: Any) -> Hashable:
+        return str(atom.val) if isinstance(atom, Literal) else names.get(atom, atom)
+
+    for equation in jaxpr.eqns:
+        kind, operands = equation.primitive.name, [name_of(x) for x in equation.invars]
+        if kind == "jit":
+            results = _collect(equation.params["jaxpr"].jaxpr, operands, operations)
+        elif kind in _FREE:
+            results = operands[:1]
+        else:
+            results = [hash((kind, *operands, i)) for i in range(len(equation.outvars))]
+            if equation.outvars[0].aval.shape:  # type: ignore[attr-defined]
+                operations[results[0]] = _COSTS.get(kind, 1)
+        names.update(zip(equation.outvars, results, strict=True))
+    return [name_of(x) for x in jaxpr.outvars]
