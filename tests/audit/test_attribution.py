@@ -1,4 +1,4 @@
-"""The invariances of `attribute_gap`."""
+"""The invariances and the p-value of `attribute_gap`. Most use three cells, to share a program."""
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,9 @@ def figures(split, scale=1.0):
     return np.append(np.array([*totals, *parts, *split.null]) / scale, split.p_value)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (1, 2))]
+)
 @pytest.mark.parametrize("means", ["pooled", "train"])
 def test_order_offset_and_scale(seed, means):
     losses, cells = sets(seed)
@@ -51,28 +53,27 @@ def test_too_many_shuffles_are_refused():
 
 
 def test_subnormal_losses_keep_their_decomposition():
-    split = wg.attribute_gap(
-        np.array([1, 3, 3, 3]) * 1e-309, np.array([1, 1, 1, 3]) * 1e-309, list("abbb"), list("aaab")
-    )
-    close(np.array([split.mix, split.decomposition.check().total]) / 1e-309, [1, 1], 1e-10)
+    test, train = np.array([[1, 3, 3, 2], [1, 1, 3, 2]]) * 1e-309
+    split = wg.attribute_gap(test, train, list("abbc"), list("aabc"))
+    close(np.array([split.mix, split.decomposition.check().total]) / 1e-309, [0.5, 0.5], 1e-10)
 
 
 @pytest.mark.parametrize(
     ("shares", "effect", "lift", "least", "most"),
     [
-        pytest.param([0.25] * 4, 1, 0, 0, 7, id="the mix is unchanged"),
-        pytest.param([0.25] * 4, 1, 2, 0, 7, id="only the loss within cells changed"),
-        pytest.param([0.1, 0.2, 0.3, 0.4], 0, 1, 0, 7, id="the cells are noise"),
-        pytest.param([0.18, 0.23, 0.27, 0.32], 1, 0, 45, 60, id="a weak change of mix"),
+        pytest.param([1 / 3] * 3, 1, 0, 0, 7, id="the mix is unchanged"),
+        pytest.param([1 / 3] * 3, 1, 2, 0, 7, id="only the loss within cells changed"),
+        pytest.param([0.2, 0.3, 0.5], 0, 1, 0, 7, id="the cells are noise"),
+        pytest.param([0.24, 0.33, 0.43], 1, 0, 45, 60, id="a weak change of mix"),
     ],
 )
 def test_how_often_the_mix_is_called_real(shares, effect, lift, least, most):
     """At a true rate of 5%, more than 7 of 60 has a probability of 1%."""
     rng, significant, outside = np.random.default_rng(0), 0, 0
     for _ in range(60):
-        test, train = rng.choice(4, 500, p=shares), rng.integers(0, 4, 500)
+        test, train = rng.choice(3, 500, p=shares), rng.integers(0, 3, 500)
         test_losses, train_losses = (effect * c + rng.exponential(1, 500) for c in (test, train))
-        split = wg.attribute_gap(test_losses + lift, train_losses, test, train, num_permutations=99)
+        split = wg.attribute_gap(test_losses + lift, train_losses, test, train, num_permutations=59)
         significant += split.p_value <= 0.05
         outside += not split.chance_range[0] <= split.mix <= split.chance_range[1]
     assert least <= significant <= most and least <= outside <= most

@@ -1,4 +1,8 @@
+"""The figures, warnings and stored form of an audit in the KL ball."""
+
 import json
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +14,7 @@ import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case
 from wcgibbs._audit import solver
 
-SIZE = 5000
+SIZE = 4000  # Up to 4,096 distinct losses share one compiled program.
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame({"sex": RNG.choice(["f", "m"], SIZE), "label": RNG.random(SIZE) < 0.3})
 LOSSES = RNG.exponential(1 + FRAME.label * (FRAME.sex == "f"))
@@ -162,6 +166,19 @@ def test_subnormal_losses_are_not_flushed_to_zero():
     close(comparison.difference("a", "b").risk / 1e-309, [risk], 1e-9)
 
 
+def test_a_failed_solve_is_never_reported_as_a_risk(monkeypatch):
+    compiled = solver._compiled
+
+    def failing(*which):
+        return lambda *x: compiled(*which)(*x)._replace(status=np.full(64, wg.Status.INACCURATE))
+
+    monkeypatch.setattr(solver, "_compiled", failing)
+    with pytest.raises(RuntimeError, match=r"INACCURATE at gamma = 0\.2"):
+        wg.audit([0, 1, 3], gammas=[0.2])
+    with pytest.raises(RuntimeError, match="INACCURATE"):
+        wg.compare_models({"a": [0, 1, 3], "b": [0, 1, 2]})
+
+
 def test_an_audit_runs_on_the_first_cpu_whatever_the_default_device(monkeypatch):
     devices, compiled = set(), solver._compiled
 
@@ -174,16 +191,17 @@ def test_an_audit_runs_on_the_first_cpu_whatever_the_default_device(monkeypatch)
         return call
 
     monkeypatch.setattr(solver, "_compiled", spy)
-    with jax.default_device(jax.devices()[1]):
+    with jax.default_device(jax.devices()[1]), jax.transfer_guard("disallow"):
         wg.audit([0, 1, 3], gammas=[0.2], limit=2)
     assert devices == {jax.devices("cpu")[0]}
 
 
+@pytest.mark.exhaustive
 def test_strict_settings_of_jax_do_not_trouble_the_reports():
     losses, key = jnp.arange(4.0), jax.random.key(0)
     with jax.numpy_dtype_promotion("strict"), jax.transfer_guard("disallow"):
         close(wg.audit(losses, gammas=[0.1], key=key).mean, 1.5)
-        close(wg.attribute_gap(losses, [0, 1], [0, 0, 1, 1], [0, 1], key=key).gap, 1)
+        close(wg.attribute_gap(losses, [0, 1], [0, 0, 1, 2], [0, 1], key=key).gap, 1)
     assert not jax.config.jax_enable_x64
 
 
@@ -213,3 +231,32 @@ def test_the_stored_format():
     assert stored["heaviest_rows"] == [{"row": 3, "loss": 3, "worst_share": 1}]
     assert stored["warnings"] == report.warnings
     assert json.loads(json.dumps(report.to_dict()))["breaking_gamma"] == np.inf
+
+
+def test_the_stored_fields_are_those_that_the_manual_lists():
+    """A field that is added to a result must be a deliberate addition to the format."""
+    manual = (Path(__file__).parents[2] / "docs/auditing.md").read_text()
+    section = manual[manual.index("## Storing an audit") :]
+    documented = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", section))))
+    site, losses = np.arange(300) % 2, np.arange(300) % 2 + np.arange(300) % 3 / 10
+    options = {"by": {"labels": site}, "shift_in": {"site": site}, "loss_range": (0, 2)}
+    stored = json.loads(wg.audit(losses, gammas=[0.1], limit=1, **options).to_json())
+    pair = json.loads(wg.compare_models({"a": losses, "b": site}, gammas=[0.1]).to_json())
+    curve, interval = "gamma risk beta status", "gamma risk low high"
+    group = "labels rows mean share worst_share lift"
+    for record, fields in [
+        (stored["curve"], f"{curve} low high effective_rows"),
+        (stored["group_curve"], curve),
+        (stored["groups"][0], group),
+        (stored["heaviest_rows"][0], "row loss worst_share"),
+        (stored["columns"][0], "name groups worst risk shuffled_risk"),
+        (stored["columns"][0]["worst"], group),
+        (stored["feature_curve"], interval),
+        (stored["slices"][0], "description rows share mean low high"),
+        (stored["certificate"], "loss_range level gamma risk breaking_gamma"),
+        (pair, "format_version rows ball clusters means curves differences warnings"),
+        (pair["curves"]["a"], f"{curve} low high effective_rows"),
+        (pair["differences"][0], f"a b {interval} crossings"),
+    ]:
+        assert list(record) == fields.split() and set(record) <= documented
+    assert set(stored) <= documented

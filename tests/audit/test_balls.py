@@ -15,6 +15,7 @@ SIZE = 200
 LOSSES, SITE = RNG.beta(2, 3, SIZE), np.arange(SIZE) % 2
 
 
+@pytest.mark.exhaustive
 def test_cvar_is_the_mean_of_the_worst_share():
     top = np.sort(LOSSES)[::-1]
     options = {"limit": top[:80].mean(), "by": {"site": SITE}, "ball": wg.balls.CVaR()}
@@ -39,7 +40,8 @@ def within_sites(losses, sites, gamma):
     return optimize.minimize_scalar(dual, bracket=(-2, 0)).fun
 
 
-def test_a_ball_with_one_entry_a_row():
+@pytest.mark.exhaustive
+def test_within_groups():
     losses, live = LOSSES + SITE, np.arange(SIZE) >= 10
     limit = within_sites(losses[live], SITE[live], 0.05)
     options = {"by": {"site": SITE}, "shift_in": {"site": SITE}, "weights": live, "limit": limit}
@@ -56,9 +58,13 @@ def test_a_ball_with_one_entry_a_row():
         wg.audit(losses[1:], ball=wg.balls.WithinGroups(SITE, 2))
 
 
-def test_radii_at_which_the_ball_is_empty():
+def test_a_ball_with_an_entry_for_each_row_that_is_empty_at_small_radii():
     ball, least = wg.balls.Moments(SITE, 0.8), special.rel_entr([0.2, 0.8], 0.5).sum()
-    report = wg.audit(SITE + 1.0, gammas=[0.1, 1], limit=1.7, ball=ball)
+    columns = {"by": {"site": SITE}, "shift_in": {"site": SITE}}
+    report = wg.audit(SITE + 1.0, gammas=[0.1, 1], limit=1.7, ball=ball, **columns)
+    close([group.lift for group in report.groups], [1.6, 0.4], 1e-7)
+    assert report.group_curve is None and report.feature_curve is None
+    assert sum("is left out: the Moments ball" in x for x in report.warnings) == 2
     assert np.isnan([report.curve.risk[0], report.curve.low[0], report.curve.high[0]]).all()
     close([report.curve.risk[1], report.breaking_gamma], [1.8, least], 1e-7)
     assert f"Moments ball is empty below gamma = {least:.4g}" in " ".join(report.warnings)
@@ -67,18 +73,22 @@ def test_radii_at_which_the_ball_is_empty():
         wg.audit(LOSSES, gammas=[0.1], ball=ball)
 
 
-def test_row_counts_share_a_few_programs(monkeypatch):
+@pytest.mark.parametrize(
+    "sizes",
+    [(40, 256, 257, 4096), pytest.param((40, 33_000, 65_000), marks=pytest.mark.exhaustive)],
+)
+def test_row_counts_share_a_few_programs(sizes, monkeypatch):
     shapes, compiled = set(), solver._compiled
 
-    def spy(function, quickly):
+    def spy(function, fast):
         def call(ball, *arrays):
             shapes.add((function, *map(np.shape, arrays)))
-            return compiled(function, quickly)(ball, *arrays)
+            return compiled(function, fast)(ball, *arrays)
 
         return call
 
     monkeypatch.setattr(solver, "_compiled", spy)
-    for size in (40, 256, 4097, 30_000):
+    for size in sizes:
         losses = RNG.lognormal(size=size)
         risk, beta, weights = numpy_worst_case(losses, 0.2)
         report = wg.audit(losses, gammas=[0.2], limit=risk, by={"g": np.arange(size) % 100})

@@ -1,3 +1,5 @@
+"""The certificate of an audit."""
+
 import json
 
 import numpy as np

@@ -91,20 +91,19 @@ def test_models_without_errors_are_not_known_to_be_equal():
 
 @pytest.mark.parametrize("losses", [np.arange(40) < 12, np.linspace(0, 1, 40)])
 def test_models_that_agree_on_every_row_may_still_differ(losses):
-    found = wg.compare_models({"a": losses, "b": losses}, gammas=[0])
+    found = wg.compare_models({"a": losses, "b": losses}, gammas=[0, 9])  # 9 is saturated.
     reach = stats.binomtest(0, 40).proportion_ci().high  # 0.088
     difference = found.difference("a", "b")
-    close([difference.low, difference.high], [[-reach], [reach]], 1e-9)
+    close([difference.low, difference.high], [[-reach] * 2, [reach] * 2], 1e-9)
     assert any("equal in all the rows" in x for x in found.warnings)
 
 
-def test_a_difference_of_one_percent_on_a_hundred_rows_is_covered():
-    rng, covered = np.random.default_rng(0), 0
-    for _ in range(40):
-        draws = rng.random(100)
-        found = wg.compare_models({"a": draws < 0.31, "b": draws < 0.3}, gammas=[0])
-        covered += found.difference("a", "b").low[0] <= 0.01 <= found.difference("a", "b").high[0]
-    assert covered >= 37
+@pytest.mark.parametrize("extra_errors", range(4))
+def test_a_difference_of_one_percent_on_a_hundred_rows_is_covered(extra_errors):
+    """If one model gets 1% more rows wrong, 98% of samples show at most three of them."""
+    rows = np.arange(100)
+    found = wg.compare_models({"a": rows < 30 + extra_errors, "b": rows < 30}, gammas=[0])
+    assert found.difference("a", "b").low[0] <= 0.01 <= found.difference("a", "b").high[0]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ TABLE = pd.DataFrame(
 )
 PLANTED = ((TABLE.age > 45) & (TABLE.site == "north")).to_numpy()
 MEANS = 0.3 + 0.7 * PLANTED + 0.3 * TABLE.income.isna().to_numpy()
-LOSSES = RNG.exponential(MEANS)
+LOSSES = RNG.exponential(MEANS).round(2)  # Few distinct losses need only a small program.
 GAMMAS = [0.03, 0.3]
 
 
@@ -86,7 +86,7 @@ def test_features_that_are_constant_for_each_user_are_not_memorised():
     rng, users = np.random.default_rng(0), np.arange(200).repeat(25)
     features = rng.normal(size=(5, 200))
     means = 0.3 * features[0]
-    losses = (means + rng.normal(0, 0.5, 200))[users] + rng.normal(0, 0.3, 5000)
+    losses = ((means + rng.normal(0, 0.5, 200))[users] + rng.normal(0, 0.3, 5000)).round(2)
     table = dict(zip("abcde", features[:, users], strict=True))
     report = wg.audit(losses, gammas=[0.3], shift_in=table, cluster=users)
     true_excess = numpy_worst_case(means, 0.3)[0] - means.mean()

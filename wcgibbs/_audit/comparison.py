@@ -312,7 +312,9 @@ def _difference(
     disagreements = units.count(differ)
     if disagreements < FEW_UNITS and (exact or disagreements < units.bundles / 2):
         rate = unseen_rate(effective_trials(differ, first.sample.shares, units))
-        margins = np.hypot(margins, rate * noise.sensitivity)
+        # A saturated risk has no sensitivity in this sample, but the population's may have.
+        spread = max(x.sample.scale * np.ptp(x.sample.extremes) for x in (first, second))
+        margins = np.hypot(margins, rate * np.maximum(noise.sensitivity, spread))
         warnings += caveats.about_disagreements(disagreements, units, exact)
     # Where a model makes few errors, the models' own intervals are combined as if independent.
     rare = np.any([own.exact & (own.noise.effective_bundles < _FEW_ERRORS) for own in (a, b)], 0)

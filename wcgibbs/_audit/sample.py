@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from wcgibbs._audit.solver import Solved, Solver
-from wcgibbs._core.pytree import assemble
-from wcgibbs._core.status import Status
+from wcgibbs._core.status import Status, is_answer
 from wcgibbs._inputs.arrays import HostOrDevice, common_offset, common_scale
 from wcgibbs._worst_case.solutions import RiskCurve
 from wcgibbs.balls import Ball
@@ -53,8 +52,11 @@ class Sample:
     def worst_case(self, gamma: float) -> Solved:
         """The worst case, in the losses' own units. A failure raises, unless the ball is empty."""
         worst = self.solver.worst_case(gamma)
-        if worst.status != Status.INFEASIBLE:
-            assemble(RiskCurve, status=worst.status).check()
+        if not is_answer(worst.status) and worst.status != Status.INFEASIBLE:
+            raise RuntimeError(
+                f"the solver ended with {Status(worst.status).name} at gamma = {gamma:g}, in the "
+                f"{self.ball._name} ball: use other gammas, or another ball"
+            )
         return worst._replace(risk=self.as_loss(worst.risk), beta=self.scale * worst.beta)
 
     def curve(self, gammas: HostOrDevice) -> RiskCurve:

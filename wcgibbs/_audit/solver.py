@@ -75,8 +75,9 @@ class Solver:
         return self._run(_gradient, self._log_masses[0], np.float64(gamma))[: self._size]
 
     def _padded_logs(self, masses: np.ndarray) -> np.ndarray:
-        with np.errstate(divide="ignore"):
-            return np.log(np.pad(masses, [(0, self._lanes - len(masses)), self._padding]))
+        logs = np.full((self._lanes, self._size + self._padding[1]), -np.inf)
+        np.log(masses, out=logs[: len(masses), : self._size], where=masses > 0)
+        return logs
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         fast = self._size <= (_LARGE if function is _least_gamma else _MEDIUM)
