@@ -30,6 +30,102 @@ def test_cvar_is_the_mean_of_the_worst_share():
     close(none.curve.high, [10 * rate], 1e-9)
 
 
+def spectral(losses, distort, masses=None):
+    order = np.argsort(-losses)
+    shares = (
+        np.arange(1, len(losses) + 1) / len(losses) if masses is None else masses[order].cumsum()
+    )
+    return losses[order] @ np.diff(distort(shares.clip(0, 1)), prepend=0)
+
+
+class WorstOfMany(wg.balls.Distortion):
+    def distort(self, share, gamma):
+        return 1 - (1 - share) ** (1 + gamma)
+
+
+@pytest.mark.parametrize(
+    ("ball", "distort"),
+    [
+        (wg.balls.Wang(), lambda share: special.ndtr(special.ndtri(share) + 0.5)),
+        pytest.param(WorstOfMany(), lambda s: 1 - (1 - s) ** 1.5, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_spectral_risk_in_an_audit_a_comparison_and_a_certificate(ball, distort):
+    risk = spectral(LOSSES, distort)
+    options = {"gammas": [0.5], "ball": ball}
+    report = wg.audit(LOSSES, limit=risk, by={"site": SITE}, loss_range=(0, 1), **options)
+    close(
+        [*report.curve.risk, report.breaking_gamma, report.weights @ LOSSES],
+        [risk, 0.5, risk],
+        1e-7,
+    )
+    close(report.group_curve.risk, [spectral(LOSSES.reshape(-1, 2).mean(0), distort)], 1e-9)
+    draws = [spectral(x, distort) for x in RNG.choice(LOSSES, (1000, SIZE))]
+    expected = np.quantile(draws, [0.025, 0.975])
+    close([*report.curve.low, *report.curve.high], expected, atol=0.15 * np.ptp(expected))
+    assert (
+        report.ball == type(ball).__name__ and report.curve.high[0] < report.certificate.risk[0] < 1
+    )
+
+    errors, rate = LOSSES > 0.6, stats.binomtest((LOSSES > 0.6).sum(), SIZE).proportion_ci().high
+    close(wg.audit(errors, loss_range=(0, 1), **options).certificate.risk, [distort(rate)], 1e-7)
+    found = wg.compare_models({"a": LOSSES, "b": LOSSES**2}, **options).difference("a", "b")
+    close(found.risk, [risk - spectral(LOSSES**2, distort)], 1e-9)
+    assert 0 < found.low[0] < found.risk[0] < found.high[0]
+
+
+def moved_to(losses, top):
+    """Total variation at a radius of 0.1 moves the lowest tenth of the mass to the loss `top`."""
+    return 0.9 * np.sort(losses)[len(losses) // 10 :].mean() + 0.1 * top
+
+
+def test_a_row_of_weight_zero_counts_with_unseen():
+    losses, live = np.append(LOSSES, [3.0, 2.0]), np.arange(SIZE + 2) < SIZE
+    options = {"gammas": [0.1], "weights": live, "ball": wg.balls.TotalVariation(unseen=True)}
+    risk, by = moved_to(LOSSES, 3), {"site": np.arange(SIZE + 2) % 2}
+    report = wg.audit(losses, limit=risk, by=by, loss_range=(0, 3), **options)
+    close(
+        [*report.curve.risk, report.breaking_gamma, report.mean], [risk, 0.1, LOSSES.mean()], 1e-9
+    )
+    close([report.weights @ losses, report.weights.sum()], [risk, 1], 1e-9)
+    close(report.curve.effective_rows, [1 / (0.1**2 + 180 / SIZE**2)], 1e-9)
+    assert report.heaviest_rows[0].row == SIZE and report.rows == SIZE
+    assert (
+        risk - 0.05 < report.curve.low[0] < risk < report.curve.high[0] < report.certificate.risk[0]
+    )
+    found = wg.compare_models({"a": losses, "b": np.append(LOSSES, [0, 0])}, **options)
+    close(found.difference("a", "b").risk, [risk - moved_to(LOSSES, LOSSES.max())], 1e-9)
+    assert any("can move mass to the largest loss" in x for x in report.warnings)
+    none = wg.audit(np.zeros(SIZE + 2), **options).curve
+    close([none.low, none.risk], [[0], [0]])
+    with pytest.raises(ValueError, match=r"must lie in \[0, 1\]; got 3"):
+        wg.audit(losses, loss_range=(0, 1), **options)
+    with pytest.raises(ValueError, match=r"must be finite.* row 201"):
+        wg.audit(np.append(LOSSES, [1, np.nan]), **options)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("ball", "share"),
+    [(wg.balls.ReverseKL, -np.expm1(-0.1)), (wg.balls.Hellinger, 1 - (1 - 0.1) ** 2)],
+)
+def test_an_error_that_was_never_seen(ball, share):
+    errors = np.arange(SIZE) == 0
+    curve = wg.audit(errors, gammas=[0.1], weights=~errors, ball=ball(unseen=True)).curve
+    close([curve.low, curve.risk], [[share], [share]], 1e-7)
+    assert share < curve.high[0] < 2 * share
+
+
+@pytest.mark.exhaustive
+def test_hellinger_as_an_f_divergence_gets_the_same_warning():
+    class Hellinger(wg.balls.FDivergence):
+        def conjugate(self, scores):
+            return scores / (1 - 2 * scores)
+
+    warnings = wg.audit(LOSSES, gammas=[0.1], ball=Hellinger()).warnings
+    assert any("can move mass to the largest loss however rare" in x for x in warnings)
+
+
 def within_sites(losses, sites, gamma):
     def dual(log_beta):
         beta = np.exp(log_beta)

@@ -71,6 +71,12 @@ def live_losses(losses: np.ndarray, name: str, live: np.ndarray) -> np.ndarray:
     return as_finite_rows(np.where(live, losses, 0), name)[live]
 
 
+def unseen_loss(losses: np.ndarray, name: str, live: np.ndarray, ball: Ball) -> float:
+    """The largest loss among the dropped rows, if the ball can move mass to them; or else -inf."""
+    dropped = as_finite_rows(losses, name)[~live] if ball._counts_unseen else []
+    return np.max(dropped, initial=-np.inf)
+
+
 def live_ball(ball: Ball | None, live: np.ndarray) -> Ball:
     """The ball, with any arrays of its own cut down to the live rows."""
     with jax.transfer_guard("allow"):

@@ -56,7 +56,8 @@ def audit(
             pandas, Polars or PyArrow. Each combination of labels is a group. Labels are of any
             type, and missing is a label of its own. Rows are matched by position, with a warning
             if pandas indexes disagree.
-        weights: Sampling weights. Rows of weight 0 are left out, whatever their loss.
+        weights: Sampling weights. Rows of weight 0 are left out, whatever their loss, unless the
+            ball has `unseen=True`.
         key: Seeds the bootstrap, the folds and the shuffles; a fixed seed by default.
         ball: One of `wcgibbs.balls`; KL by default.
         shift_in: Columns of numbers, dates or labels, given as for `by`. They may have missing
@@ -105,7 +106,8 @@ def audit(
             features.append(as_feature(name, column, live, warnings))
             bar.update()
         generator = host_generator(key)
-        sample, units = Sample(kept, weights, ball), units_of(kept, weights, clusters, generator)
+        sample = Sample(kept, weights, ball, arguments.unseen_loss(losses, "losses", live, ball))
+        units = units_of(kept, weights, clusters, generator)
         counts = bootstrap.draw_counts(units, generator)
         # With separate generators, adding `by` changes no figure of `shift_in`, nor the reverse.
         for_groups, for_features = generator.spawn(2)
@@ -119,6 +121,8 @@ def audit(
             at_focus = sample.worst_case(focus := _focus(found.curve, None))
         worst = np.zeros(len(losses))
         worst[live] = sample.row_weights(at_focus)
+        if not sample.masses[-1]:  # The largest loss is that of an unseen row.
+            worst[losses.argmax()] = at_focus.masses[-1]
         warnings += caveats.about_curve(sample, found, units, (focus, at_focus))
         report = Audit(
             rows=len(kept),

@@ -61,7 +61,7 @@ def estimate(
     if ends is None:
         ends = risk + percentile_margins(noise, units)
         ends[0] = np.maximum(ends[0], sample.as_loss(sample.extremes[0]))
-    low, high = np.where(np.isnan(risk), np.nan, ends)
+    low, high = np.where(np.isnan(risk), np.nan, [np.minimum(ends[0], risk), ends[1]])
     return Estimate(AuditCurve(gammas, risk, beta, status, low, high, effective), noise, exact)  # type: ignore[arg-type]
 
 
@@ -74,7 +74,9 @@ def _bootstrap_noise(sample: Sample, units: Units, counts: np.ndarray) -> Callab
     starts = _strata(len(sample.values))
     size = len(starts)
     masses = np.add.reduceat(sample.masses, starts)
-    means = np.add.reduceat(sample.masses * sample.values, starts) / masses
+    divisors = np.where(masses > 0, masses, 1)  # An unseen atom is a stratum with no mass.
+    means = np.add.reduceat(sample.masses * sample.values, starts) / divisors
+    means[-1] = sample.values[-1]
     stratum_of = np.repeat(np.arange(size), np.diff(starts, append=len(sample.values)))
     cells = units.bundle_of.astype(np.intp) * size + stratum_of[sample.atom_of]
     by_bundle = np.bincount(cells, sample.shares, units.bundles * size).reshape(-1, size)
@@ -83,7 +85,7 @@ def _bootstrap_noise(sample: Sample, units: Units, counts: np.ndarray) -> Callab
     def at(gamma: float) -> Noise:
         # Replicates are compared with the data's own strata, which cancels the error of pooling.
         deviations = solver.risks(replicates, gamma) - solver.worst_case(gamma).risk
-        slopes = solver.gradient(gamma) / masses
+        slopes = solver.gradient(gamma) / divisors
         return Noise(deviations, by_bundle @ slopes, np.ptp(slopes))
 
     return at

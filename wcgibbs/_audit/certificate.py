@@ -76,7 +76,8 @@ def as_loss_range(
     # A loss that was stored in float32 may lie just past the end of the range that it stands for.
     with np.errstate(over="ignore"):
         at_an_end = np.isin(losses, ends.astype(np.float32))
-    require_in_range(np.where(live & ~at_an_end, losses, low), low, high, "losses")
+    counted = (live | ball._counts_unseen) & ~at_an_end
+    require_in_range(np.where(counted, losses, low), low, high, "losses")
     return low, high
 
 

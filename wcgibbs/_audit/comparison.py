@@ -225,7 +225,7 @@ def compare_models(
         losses: Each model's name mapped to its losses on the same rows, or a frame of them.
         gammas: The radii to report; 0.001 to 1 by default.
         ball: One of `wcgibbs.balls`; KL by default.
-        weights: Sampling weights. Rows of weight 0 are left out, whatever their loss.
+        weights: Sampling weights, as for `audit`.
         cluster: One label for each row, such as a user's id. Rows that share one may be dependent.
         key: Seeds the bootstrap; a fixed seed by default.
         progress: Whether to show a bar; by default on long work in a terminal or notebook.
@@ -254,10 +254,12 @@ def compare_models(
     given = {name: as_rows(own, titles[name]) for name, own in given.items()}
     size = len(next(iter(given.values())))
     live, weights = arguments.as_weights(weights, size)
+    gammas, ball = arguments.as_report_gammas(gammas, size), arguments.live_ball(ball, live)
+    unseen = {}
     for name, own in given.items():
         require_shape(own, (size,), titles[name], "since every model is scored on the same rows")
         given[name] = arguments.live_losses(own, titles[name], live)
-    gammas, ball = arguments.as_report_gammas(gammas, size), arguments.live_ball(ball, live)
+        unseen[name] = arguments.unseen_loss(own, titles[name], live, ball)
     generator = host_generator(key)
     clusters = arguments.as_clusters(cluster, live)
     # The sum only sets the order in which rows are dealt. It is scaled so that it cannot overflow.
@@ -273,7 +275,7 @@ def compare_models(
     steps = len(given) * (len(gammas) + 1) + len(given) * (len(given) - 1) // 2
     with progress_bar(progress, "compare", steps) as bar:
         for name, own in given.items():
-            sample = Sample(own, weights, ball)
+            sample = Sample(own, weights, ball, unseen[name])
             found = bootstrap.estimate(sample, gammas, units, counts, bar.update, paired=True)
             models[name] = _Model(sample, found, np.asarray(sample.curve(radii).risk))
             warnings += [f"{show(name)}: {x}" for x in caveats.about_curve(sample, found, units)]

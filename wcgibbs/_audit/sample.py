@@ -19,6 +19,9 @@ class Sample:
     atom. A *value* is a loss with an offset and a scale taken off, so that neither a large offset
     nor a tiny scale costs any digits. `as_loss` puts them back.
 
+    `unseen` is the loss of a row of weight 0 that the ball can move mass to. It matters only if it
+    exceeds every other loss, and it is then one more atom, the last, with no mass and no rows.
+
     Attributes:
         values: Each atom's value. Pooled atoms are in rising order.
         masses: Each atom's share of the weight.
@@ -28,7 +31,9 @@ class Sample:
         mean: The mean loss.
     """
 
-    def __init__(self, losses: np.ndarray, weights: np.ndarray, ball: Ball) -> None:
+    def __init__(
+        self, losses: np.ndarray, weights: np.ndarray, ball: Ball, unseen: float = -np.inf
+    ) -> None:
         self.ball, self.offset = ball, common_offset(losses)
         self.scale = common_scale(losses - self.offset)
         values = (losses - self.offset) / self.scale
@@ -36,8 +41,10 @@ class Sample:
             self.values, self.atom_of = values, np.arange(len(losses))
         else:
             self.values, self.atom_of = np.unique(values, return_inverse=True)
+        if unseen > losses.max():
+            self.values = np.append(self.values, (unseen - self.offset) / self.scale)
         self.shares = weights / weights.sum()
-        self.masses = np.bincount(self.atom_of, weights) / weights.sum()
+        self.masses = np.bincount(self.atom_of, weights, len(self.values)) / weights.sum()
         self.extremes = float(self.values.min()), float(self.values.max())
         self.mean = float(self.as_loss(np.clip((self.masses * self.values).sum(), *self.extremes)))
         self.solver = Solver(ball, self.values, self.masses)
@@ -89,4 +96,5 @@ class Sample:
     @functools.cached_property
     def _squared_shares_by_atom(self) -> np.ndarray:
         """For each atom, the sum of the squares of its rows' shares of that atom."""
-        return np.bincount(self.atom_of, (self.shares / self.masses[self.atom_of]) ** 2)
+        squares = (self.shares / self.masses[self.atom_of]) ** 2
+        return np.where(self.masses > 0, np.bincount(self.atom_of, squares, len(self.masses)), 1)

@@ -16,9 +16,9 @@ from jax import Array, lax
 from wcgibbs._backend.placement import on_cpu_in_float64
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import assemble
-from wcgibbs._core.status import is_answer
 from wcgibbs._inputs.arrays import HostOrDevice
-from wcgibbs._worst_case.driver import least_gamma, log_weights_of, solve, solve_for_risk
+from wcgibbs._solve.regimes import trusted_risk
+from wcgibbs._worst_case import driver
 from wcgibbs.balls import Ball
 
 SMALL, _MEDIUM, _LARGE = 2**8, 2**15, 2**20  # Padded sizes, in atoms.
@@ -111,11 +111,15 @@ def _solve_lanes(
     """Solves the first `count` lanes in turn. A `vmap` takes longer to compile than this to run."""
 
     def solve_one(lane: Array, found: Solved) -> Solved:
-        atoms = Atoms(losses, log_masses[lane])
-        solution = solve(ball, atoms, gamma)
-        risk = jnp.where(is_answer(solution.status), solution.risk, jnp.nan)
-        masses = jax.nn.softmax(log_weights_of(ball, atoms, gamma, solution))
-        solved = risk, solution.beta, solution.status, masses
+        atoms = _atoms(ball, losses, log_masses[lane])
+        solution = driver.solve(ball, atoms, gamma)
+        masses = jax.nn.softmax(driver.log_weights_of(ball, atoms, gamma, solution))
+        solved = (
+            trusted_risk(solution.risk, solution.status),
+            solution.beta,
+            solution.status,
+            masses,
+        )
         return Solved(*(column.at[lane].set(x) for column, x in zip(found, solved, strict=True)))
 
     zeros = jnp.zeros(len(log_masses))
@@ -124,8 +128,13 @@ def _solve_lanes(
 
 
 def _least_gamma(ball: Ball, losses: Array, log_masses: Array, risk: Array) -> Array:
-    return least_gamma(ball, Atoms(losses, log_masses), risk)
+    return driver.least_gamma(ball, _atoms(ball, losses, log_masses), risk)
 
 
-def _gradient(ball: Ball, losses: Array, log_masses: Array, gamma: Array) -> Array:
-    return jax.grad(lambda logs: solve_for_risk(ball, Atoms(losses, logs), gamma))(log_masses)
+def _gradient(ball: Ball, losses: Array, logs: Array, gamma: Array) -> Array:
+    return jax.grad(lambda x: driver.solve_for_risk(ball, _atoms(ball, losses, x), gamma))(logs)
+
+
+def _atoms(ball: Ball, losses: Array, log_masses: Array) -> Atoms:
+    atoms = Atoms(losses, log_masses)
+    return driver.include_unseen(atoms) if ball._counts_unseen else atoms
