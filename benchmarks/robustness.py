@@ -18,7 +18,7 @@ from scipy import optimize
 
 import wcgibbs as wg
 from benchmarks.harness import Record
-from benchmarks.shifts import GROUPS, TASKS, Rows, Task
+from benchmarks.shifts import GROUPS, TASKS, Examples, Task
 
 _WIDTH, _BATCH, _RATE, _DECAY = 32, 64, 0.01, 0.1
 _ROWS, _FEATURES = 2400, 128  # The most that any task has.
@@ -47,7 +47,7 @@ def _log_loss(layers: list[Array], point: tuple[Array, Array]) -> Array:
 def _train(steps: int, grouped: bool, ball: wg.balls.Ball, lanes: list[Any]) -> wg.train.Fit:
     optimizer = optax.adamw(optax.cosine_decay_schedule(_RATE, steps), weight_decay=_DECAY)
 
-    def run(layers: list[Array], rows: Rows, weights: Array, gamma: Array, seed: Array) -> Any:
+    def run(layers: list[Array], rows: Examples, weights: Array, gamma: Array, seed: Array) -> Any:
         options: dict[str, Any] = {"groups": rows.groups, "num_groups": GROUPS} if grouped else {}
         options |= {"steps": steps, "batch_size": _BATCH, "key": jax.random.key(seed)}
         return wg.train.fit(
@@ -70,7 +70,9 @@ def _lane(task: Task, seed: int, gamma: float, balanced: bool) -> list[Any]:
     size = features.shape[1]
     inner = _padded(rng.normal(0, size**-0.5, (size, _WIDTH)), _FEATURES, _WIDTH)
     layers = [inner, np.zeros(_WIDTH), rng.normal(0, _WIDTH**-0.5, _WIDTH), np.zeros(())]
-    rows = Rows(_padded(features, _ROWS, _FEATURES), _padded(labels, _ROWS), _padded(groups, _ROWS))
+    rows = Examples(
+        _padded(features, _ROWS, _FEATURES), _padded(labels, _ROWS), _padded(groups, _ROWS)
+    )
     weights = 1 / np.bincount(groups)[groups] if balanced else np.ones(len(groups))
     return [layers, rows, _padded(weights, _ROWS), float(gamma), seed]
 
@@ -79,7 +81,7 @@ def _padded(array: np.ndarray, *shape: int) -> np.ndarray:
     return np.pad(array, [(0, size - own) for own, size in zip(array.shape, shape, strict=True)])
 
 
-def _scores(logits: np.ndarray, rows: Rows, mix: np.ndarray) -> list[float]:
+def _scores(logits: np.ndarray, rows: Examples, mix: np.ndarray) -> list[float]:
     """In the order of `SCORES`."""
     margins = np.where(rows.labels > 0, logits, -logits)
     errors, losses = (

@@ -1,6 +1,7 @@
 """Three classification tasks on which a plain model fails some group, from packaged data.
 
-In each, a group is a label crossed with one binary attribute. A seed sets the split.
+In each task there are four groups: the combinations of the label and one binary attribute. A seed
+sets the split into training, validation and test rows.
 """
 
 from collections.abc import Callable
@@ -9,40 +10,41 @@ from typing import NamedTuple
 import numpy as np
 
 GROUPS = 4
-_AGREEMENT = 0.95
-_TRAINING, _VALIDATION = 2400, 1000  # Rows of a survey.
+_AGREEMENT = 0.95  # How often a training digit's colour matches its label.
+_TRAINING, _VALIDATION = 2400, 1000  # How many rows of a survey are used for each.
 
 
-class Rows(NamedTuple):
+class Examples(NamedTuple):
     features: np.ndarray
     labels: np.ndarray
     groups: np.ndarray
 
 
 class Task(NamedTuple):
-    training: Rows
-    validation: Rows
-    test: Rows
-    mix: np.ndarray  # The groups' shares in the mean over the test rows.
+    training: Examples
+    validation: Examples
+    test: Examples
+    mix: np.ndarray  # The weight of each group in the reported mean over the test rows.
 
 
-def _rows(features: np.ndarray, labels: np.ndarray, attribute: np.ndarray) -> Rows:
+def _rows(features: np.ndarray, labels: np.ndarray, attribute: np.ndarray) -> Examples:
     groups = (2 * labels + attribute).astype("int32")
-    return Rows(features.astype("float32"), labels.astype("float32"), groups)
+    return Examples(features.astype("float32"), labels.astype("float32"), groups)
 
 
-def _take(rows: Rows, index: np.ndarray) -> Rows:
-    return Rows(*(column[index] for column in rows))
+def _take(rows: Examples, index: np.ndarray) -> Examples:
+    return Examples(*(column[index] for column in rows))
 
 
-def _shares(rows: Rows) -> np.ndarray:
+def _shares(rows: Examples) -> np.ndarray:
     return np.bincount(rows.groups, minlength=GROUPS) / len(rows.groups)
 
 
 def coloured_digits(seed: int) -> Task:
     """Is a handwritten digit 5 or more? In training, its colour gives the answer 95% of the time.
 
-    Held-out colours are even, so that every group is measured well. The mean has the training mix.
+    Held-out digits get either colour equally often, so that every group is measured well. The
+    reported mean still weights the groups as the training rows do.
     """
     from sklearn.datasets import load_digits
 
@@ -57,7 +59,7 @@ def coloured_digits(seed: int) -> Task:
     return Task(training, validation, test, _shares(training))
 
 
-def _shifted(rows: Rows, in_target: np.ndarray, seed: int) -> Task:
+def _shifted(rows: Examples, in_target: np.ndarray, seed: int) -> Task:
     """Trains and validates on rows outside the target, and tests on all of those in it."""
     source = np.random.default_rng(seed).permutation(np.flatnonzero(~in_target))
     training, validation, _ = np.split(source, [_TRAINING, _TRAINING + _VALIDATION])
@@ -68,9 +70,10 @@ def _shifted(rows: Rows, in_target: np.ndarray, seed: int) -> Task:
 
 
 def free_care(seed: int) -> Task:
-    """Five or more visits to a doctor in a year? From plans with coinsurance to those without.
+    """Does a person visit a doctor five or more times in a year?
 
-    The data is the RAND Health Insurance Experiment, and the attribute a physical limitation.
+    The data is the RAND Health Insurance Experiment. Training is on plans with coinsurance, and
+    testing on plans without. The attribute is a physical limitation.
     """
     from statsmodels.datasets import randhie
 
@@ -81,9 +84,10 @@ def free_care(seed: int) -> Task:
 
 
 def long_marriages(seed: int) -> Task:
-    """Any affair? From marriages of under nine years to longer ones.
+    """Has a woman had an affair?
 
-    The data is Fair's survey of married women, and the attribute a marriage rated fair or worse.
+    The data is Fair's survey of married women. Training is on marriages of under nine years, and
+    testing on longer ones. The attribute is a marriage rated fair or worse.
     """
     from statsmodels.datasets import fair
 

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
@@ -53,7 +54,8 @@ class WorstOfMany(wg.balls.Distortion):
 def test_a_spectral_risk_in_an_audit_a_comparison_and_a_certificate(ball, distort):
     risk = spectral(LOSSES, distort)
     options = {"gammas": [0.5], "ball": ball}
-    report = wg.audit(LOSSES, limit=risk, by={"site": SITE}, loss_range=(0, 1), **options)
+    with jax.transfer_guard("disallow"):
+        report = wg.audit(LOSSES, limit=risk, by={"site": SITE}, loss_range=(0, 1), **options)
     close(
         [*report.curve.risk, report.breaking_gamma, report.weights @ LOSSES],
         [risk, 0.5, risk],
@@ -72,6 +74,16 @@ def test_a_spectral_risk_in_an_audit_a_comparison_and_a_certificate(ball, distor
     found = wg.compare_models({"a": LOSSES, "b": LOSSES**2}, **options).difference("a", "b")
     close(found.risk, [risk - spectral(LOSSES**2, distort)], 1e-9)
     assert 0 < found.low[0] < found.risk[0] < found.high[0]
+
+
+@pytest.mark.exhaustive
+def test_a_distortion_that_is_not_concave_is_refused():
+    class Convex(wg.balls.Distortion):
+        def distort(self, share, gamma):
+            return share ** (1 + gamma)
+
+    with pytest.raises(RuntimeError, match="INFEASIBLE at gamma = 1, in the Convex ball"):
+        wg.audit(LOSSES, gammas=[0, 1], ball=Convex())
 
 
 def moved_to(losses, top):

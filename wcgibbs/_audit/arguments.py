@@ -5,10 +5,10 @@ Rows of weight 0 are dropped here. The mask `live` marks the rows of the input t
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from wcgibbs._audit.solver import map_rows
+from wcgibbs._backend.placement import on_cpu_in_float64
 from wcgibbs._inputs.arrays import (
     ArrayLike,
     as_array,
@@ -79,7 +79,7 @@ def unseen_loss(losses: np.ndarray, name: str, live: np.ndarray, ball: Ball) -> 
 
 def live_ball(ball: Ball | None, live: np.ndarray) -> Ball:
     """The ball, with any arrays of its own cut down to the live rows."""
-    with jax.transfer_guard("allow"):
+    with on_cpu_in_float64():
         ball = map_rows(lambda rows: rows[live], as_ball(ball, live.shape, padded=True))
         return as_ball(ball, (int(live.sum()),))
 

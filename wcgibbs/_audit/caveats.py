@@ -8,6 +8,7 @@ from wcgibbs._audit.intervals import Noise, two_outcomes
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.solver import Solved
 from wcgibbs._audit.units import FEW_UNITS, Units
+from wcgibbs._backend.placement import on_cpu_in_float64
 from wcgibbs._core.status import Status
 from wcgibbs._report.blocks import digits_for
 from wcgibbs.balls import Ball
@@ -55,7 +56,9 @@ def about_curve(
             f"({effective[gammas == first][0]:,.0f} effective rows or fewer). There the estimate "
             f"is biased low, and its 95% interval is too narrow: it {_UNDERCOVERS}."
         )
-    if sample.ball._reaches_top and two_outcomes(sample.values) is None and gammas.any():
+    with on_cpu_in_float64():  # A user's own ball is evaluated to find this out.
+        reaches_top = sample.ball._reaches_top
+    if reaches_top and two_outcomes(sample.values) is None and gammas.any():
         sentences.append(
             f"The {sample.ball._name} ball can move mass to the largest loss however rare that "
             "is. Unless the sample holds the largest loss that can occur, the risk is too low, "

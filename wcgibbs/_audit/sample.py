@@ -57,12 +57,13 @@ class Sample:
         return self.values[self.atom_of]
 
     def worst_case(self, gamma: float) -> Solved:
-        """The worst case, in the losses' own units. A failure raises, unless the ball is empty."""
+        """The worst case, in the losses' units. It is NaN if no shift meets the ball's targets."""
         worst = self.solver.worst_case(gamma)
-        if not is_answer(worst.status) and worst.status != Status.INFEASIBLE:
+        empty = worst.status == Status.INFEASIBLE and self.ball._per_row
+        if not (is_answer(worst.status) or empty):
             raise RuntimeError(
                 f"the solver ended with {Status(worst.status).name} at gamma = {gamma:g}, in the "
-                f"{self.ball._name} ball: use other gammas, or another ball"
+                f"{self.ball._name} ball: check the ball, or use other gammas"
             )
         return worst._replace(risk=self.as_loss(worst.risk), beta=self.scale * worst.beta)
 

@@ -82,7 +82,7 @@ class Solver:
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         fast = self._size <= (_LARGE if function is _least_gamma else _MEDIUM)
         with on_cpu_in_float64():
-            return jax.device_get(_compiled(function, fast)(*self._problem, *arguments))
+            return jax.tree.map(np.asarray, _compiled(function, fast)(*self._problem, *arguments))
 
 
 def map_rows(function: Callable[[np.ndarray], np.ndarray], ball: Ball) -> Ball:
