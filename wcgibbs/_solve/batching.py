@@ -1,7 +1,8 @@
-"""What `vmap` makes of a solve.
+"""The rule by which `vmap` batches a solve.
 
-Every `vmap` around the solve is collected, in whatever order they nest. An axis that maps only
-the radius joins a shared sweep; an axis that maps the atoms or the ball becomes a level of lanes.
+The rule collects every `vmap` around the solve, in whatever order they nest. An axis that maps only
+the radius becomes part of a sweep, whose radii share their passes over the atoms. An axis that maps
+the atoms or the ball is a *level* of lanes, which are solved separately.
 """
 
 import functools
@@ -50,6 +51,8 @@ def _compiled(sweep: Sweep, levels: Levels, *problem: Any) -> Solution:
 
 @functools.cache
 def _collector(sweep: Sweep, levels: Levels) -> Sweep:
+    """`sweep` under the levels collected so far, with a rule that collects the next `vmap`."""
+
     @custom_vmap
     def collect(ball: Any, atoms: Atoms, radii: Array) -> Solution:
         return _compiled(sweep, levels, ball, atoms, radii)

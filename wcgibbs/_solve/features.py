@@ -1,4 +1,4 @@
-"""Atoms with a few numbers each, called features, and the moments of those under a tilt."""
+"""Atoms that each have a vector of features, and the moments of the features under a tilt."""
 
 import dataclasses
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class FeaturedAtoms(NamedTuple):
         return Stored(self, self.atoms.axis_name)
 
     def along(self, vector: Array) -> Array:
-        """One number a feature, shaped to meet the features."""
+        """A vector with one number for each feature, reshaped to broadcast against `features`."""
         return jnp.expand_dims(vector, range(1, self.features.ndim))
 
     def combine(self, multipliers: Array) -> Array:
@@ -49,7 +49,7 @@ def sums_of(weights: Array, features: Array) -> Array:
 
 
 class Bounds(NamedTuple):
-    """On the means of standard features: those less a centre, and over `scale`."""
+    """Bounds on the means of the features, after those are centred and divided by `scale`."""
 
     low: Array
     high: Array
@@ -60,7 +60,10 @@ class Bounds(NamedTuple):
 def standardize(
     rows: Stream[FeaturedAtoms], low: Array, high: Array
 ) -> tuple[Stream[FeaturedAtoms], Bounds]:
-    """The weights must be normalised. Centring on the bounds makes a face exactly 0."""
+    """Centres and scales the features and their bounds. The weights must be normalised.
+
+    The centre lies within the bounds, so a feature that equals a binding bound becomes exactly 0.
+    """
 
     def mean(features_of: Callable[[FeaturedAtoms], Array]) -> Array:
         found = rows.reduce(lambda r: sums_of(jnp.exp(r.atoms.log_masses()), features_of(r)))
@@ -87,7 +90,7 @@ class Tilted(NamedTuple):
 
 
 def moments_of(rows: Stream[FeaturedAtoms], multipliers: Array) -> Tilted:
-    """Takes three passes."""
+    """The features' moments under the tilt by these multipliers. It takes three passes."""
 
     def log_weights(r: FeaturedAtoms) -> Array:
         return r.atoms.log_masses() + r.combine(multipliers)

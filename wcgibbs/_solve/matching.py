@@ -18,23 +18,27 @@ from wcgibbs._core.stream import Stream
 from wcgibbs._solve.features import Bounds, FeaturedAtoms, Tilted, moments_of
 from wcgibbs._solve.tangents import solve_ridged
 
-_MAX_STEPS = 200  # A target on the edge of the features' hull gains only a factor of e a step.
+_MAX_STEPS = (
+    200  # For a target at the edge of the features' range, a step gains only a factor of e.
+)
 _DAMPING_FACTOR = 4.0
 _LEAST_SIZE = 1e-3  # A feature that the tilt shrinks below this, in its own units, counts as 0.
-_LONG_SUM = 16
+_LONG_SUM = 16  # How many tolerances the rounding of a long sum may amount to.
 _MAX_GAIN = 16.0  # Large multipliers magnify rounding, but must not excuse a missed target.
 
 
 class Trial(NamedTuple):
+    """The objective and its gradient at one value of the multipliers."""
+
     multipliers: Array
     tilted: Tilted
     objective: Array
-    noise: Array  # Of the objective.
+    noise: Array  # The objective's rounding error.
     miss: Array  # The objective's gradient in the multipliers that are free to move.
     side: Array  # 1 where the lower bound binds, -1 where the upper does, and 0 for neither.
-    excess: Array  # How far the miss is past its tolerance; rounding in the rest must not count.
+    excess: Array  # The squared part of the miss that is beyond its tolerance.
     near: Array  # Whether the miss may be nothing but the rounding of a long sum.
-    status: Array  # MAX_STEPS until something is proved.
+    status: Array  # MAX_STEPS until the bounds are met, or are shown to be out of reach.
 
 
 def _try(rows: Stream[FeaturedAtoms], limits: Bounds, multipliers: Array) -> Trial:
@@ -51,7 +55,7 @@ def _try(rows: Stream[FeaturedAtoms], limits: Bounds, multipliers: Array) -> Tri
     gain = (abs(multipliers) * sizes).sum()
     tolerance = 4 * eps * (sizes + _LEAST_SIZE) * (2 + jnp.minimum(gain, _MAX_GAIN))
     loose = _LONG_SUM * tolerance + slack
-    # A plane that has every atom on one side and the bounds on the other.
+    # If this is positive, a plane separates every atom from the bounds, so none can meet them.
     separation = owed - tilted.highest
     status = first_status(
         (~jnp.isfinite(log_partition + miss.sum()), Status.NONFINITE),
@@ -93,11 +97,11 @@ def minimize(rows: Stream[FeaturedAtoms], bounds: Bounds, start: Array) -> tuple
         ridge = jnp.diag(jnp.ones_like(start)) * damping * jnp.sqrt((best.miss**2).sum())
         step = solve_ridged(_among(best.side != 0, best.tilted.covariance + ridge), best.miss)
         proposal = best.multipliers - step
-        # An inequality's multiplier stops at 0, where its bound lets go.
+        # An inequality's multiplier may not change sign: at 0 its bound stops binding.
         crossed = (proposal * best.side < 0) & (bounds.low < bounds.high)
         return best, jnp.where(crossed, 0, proposal), damping, steps + 1
 
-    # Every carry derives from the data, so that it varies over the same mapped axes.
+    # `shard_map` needs a carry to vary over the same axes at every step, so all derive from data.
     untried = jax.tree.map(jnp.zeros_like, _try(rows, bounds, start))
     vector, count = start + untried.miss, untried.status
     untried = untried._replace(status=count + jnp.int32(Status.MAX_STEPS))

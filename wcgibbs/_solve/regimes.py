@@ -1,4 +1,4 @@
-"""The ends of a ball's range of radii, and which row of the status table a radius falls in."""
+"""What a ball's solver takes and returns, and the status that a radius has before any search."""
 
 from typing import Any, NamedTuple
 
@@ -11,32 +11,32 @@ from wcgibbs._solve.summary import Summary
 
 
 class Span(NamedTuple):
-    """All that a ball knows before it is given a radius. Risks are in scaled losses."""
+    """The range of a ball's radii and risks, on given atoms. The risks are of scaled losses."""
 
     summary: Summary
     least: Array  # Below this radius the ball is empty.
     limit: Array  # From this radius the risk rises no more; NaN if only a search can tell.
     lowest: Array  # The risk at `least`.
     highest: Array  # The risk at `limit`, or a bound on it.
-    extra: Any = None  # The ball's own.
+    extra: Any = None  # Whatever else the ball prepared for its solver.
 
 
 class Solution(NamedTuple):
-    """A worst case around the normalised atoms, with no array as long as they are."""
+    """A worst case around the normalised atoms. It holds no weights, so a sweep stays small."""
 
     risk: Array
     beta: Array  # The derivative of the risk in the radius.
-    spent: Array  # The radius, or the limit if that is less.
-    log_mass: Array  # Of the atoms as they were given.
+    spent: Array  # The worst case's divergence: the radius, or less if the ball is saturated.
+    log_mass: Array  # The log of the mass of the atoms, before they were normalised.
     status: Array
     steps: Array
-    point: PyTree  # What the ball needs to give the weights.
+    point: PyTree  # The ball's own parameters, from which it computes the weights.
 
 
 def classify(span: Span, radius: Array) -> Array:
     """The status, where `CONVERGED` means that there is a root to look for."""
     summary, eps = span.summary, jnp.finfo(radius.dtype).eps
-    # A least radius other than 0 was computed, so a radius within its rounding is meant to be it.
+    # A least radius other than 0 has rounding error, so a radius that near counts as equal to it.
     slack = jnp.where(span.least < jnp.inf, 32 * eps * abs(span.least), 0)
     return first_status(
         (jnp.isnan(summary.nonfinite), Status.NONFINITE),

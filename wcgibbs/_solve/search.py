@@ -1,7 +1,7 @@
 """The bracketed search for the root of a function that rises with a positive `t`.
 
-The caller's probe makes the passes over the data and proposes a step in log t. The search keeps
-the steps inside a bracket, and bisects when they stall, so a poor step costs only time.
+The caller's *probe* evaluates the function and proposes a step in log t. The search keeps the
+steps inside a bracket, and bisects when they stall, so a poor step costs only time.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from wcgibbs._core.status import Status
 from wcgibbs._solve.regimes import Solution, Span, trusted_risk
 
 MAX_STEPS = 100
-_FIRST_REACH = 1.5  # The longest step in log t; it doubles whenever it is used in full.
+_FIRST_REACH = 1.5  # The first limit on a step in log t. It doubles whenever a step reaches it.
 _STALLED = 0.75  # Newton's steps shrink faster than this, and bisection halves them.
 _MARGIN = 5e-4  # A long step that lands this near an end of the bracket would learn nothing.
 
@@ -27,7 +27,7 @@ class Probe(NamedTuple):
     point: PyTree  # Handed to the next probe, and returned from the last.
     step: Array  # In log t. Its sign must be right; 0 asks for another look at the same t.
     found: Array
-    reach: Array | float = 0.0  # The step may be this long, whatever the search has earned.
+    reach: Array | float = 0.0  # Raises the limit on this step's length.
 
 
 class Root(NamedTuple):
@@ -45,7 +45,7 @@ class _Bracket(NamedTuple):
 
 
 def ceiling_of(dtype: jnp.dtype) -> float:
-    """The largest `t`. It resolves any two scaled losses that matter, with room to spare."""
+    """The largest `t`. It separates any two scaled losses that matter, and does not overflow."""
     return float(jnp.finfo(dtype).max) / 2**20
 
 
@@ -68,7 +68,7 @@ def search(
         low = jnp.where(learnt.step > 0, t, before.low)
         high = jnp.where(learnt.step < 0, t, before.high)
         closed = low > floor  # Otherwise `low` was never probed.
-        pinched = (high <= low * (1 + 4 * eps)) & closed
+        exhausted = (high <= low * (1 + 4 * eps)) & closed
 
         reach = jnp.minimum(jnp.fmax(before.reach, learnt.reach), longest_step)
         step = jnp.clip(learnt.step, -reach, reach)
@@ -77,7 +77,7 @@ def search(
         outside = (proposal < low * (1 + margin)) | (proposal > high * (1 - margin))
         stalling = (abs(step) > _STALLED * before.last_step) & closed
         bisect = (stalling | outside) & (high < jnp.inf)
-        return Root(learnt.point, root.steps + 1, learnt.found | pinched), _Bracket(
+        return Root(learnt.point, root.steps + 1, learnt.found | exhausted), _Bracket(
             t=jnp.where(bisect, jnp.sqrt(low) * jnp.sqrt(high), proposal),
             low=low,
             high=high,
@@ -85,7 +85,7 @@ def search(
             last_step=jnp.where(bisect | (step == 0), jnp.inf, abs(step)),
         )
 
-    # Every carry derives from the data, so that it varies over the same mapped axes.
+    # `shard_map` needs each carry to vary over the same axes at every step, so all derive from t.
     t = select(needed, jnp.minimum(jnp.fmax(guess, floor), ceiling), jnp.ones_like(guess))
     zero = jnp.zeros_like(t)
     start = jax.tree.map(lambda x: x + jnp.zeros_like(t, jnp.result_type(x)), start)
@@ -108,13 +108,16 @@ def logit_step(risen: Array, headroom: Array, shortfall: Array, slope: Array) ->
 
 
 def toward(step: Array, shortfall: Array) -> Array:
-    """`step` if it heads for the root, or else an endless one that does. NaN is an overshoot."""
+    """`step` if it heads for the root, or else an infinite one that does. NaN counts as too far."""
     side = jnp.where(shortfall > 0, 1, -1).astype(step.dtype)
     return jnp.where(step * side > 0, step, side * jnp.inf)
 
 
 def search_radius(solve: Callable[[Array], Solution], span: Span, risk: Array) -> Array:
-    """Newton's method on the radius above `span.least`, for a `risk` in scaled losses."""
+    """Inverts any ball's `solve`: the least radius whose risk, in scaled losses, is `risk`.
+
+    It uses Newton's method on the radius's excess over `span.least`.
+    """
     summary, info = span.summary, jnp.finfo(risk.dtype)
     noise = 2 * info.eps * abs(risk)
 

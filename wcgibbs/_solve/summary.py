@@ -1,4 +1,4 @@
-"""The facts about the atoms that do not depend on the radius."""
+"""Summary statistics of the atoms, which every solver needs whatever the radius."""
 
 import itertools
 import math
@@ -16,23 +16,24 @@ from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.exponential import variance_and_third
 from wcgibbs._core.floats import exponent_of, power_of_two
 
-_TOO_LIGHT = 40.0  # In nats below its unit, well before a mass underflows.
+_TOO_LIGHT = 40.0  # How far a log-mass may lie below its unit, well short of underflow.
 
 
 class Summary(NamedTuple):
     """Scalars that describe the law of the loss.
 
-    From `top` to `third` they describe `losses * inverse_scale`, whose squares are finite. The
-    scale is a power of two, so scaling rounds nothing.
+    From `top` to `third` they describe the *scaled* losses, `losses * inverse_scale`, whose squares
+    are finite. The scale is a power of two, so scaling rounds nothing. The *top atoms* are those
+    with the largest loss.
     """
 
     nonfinite: Array  # The sum of the live losses that are not finite, or NaN for a bad weight.
-    empty: Array
+    empty: Array  # Whether no atom has mass.
     log_unit: Array  # About the largest log-mass.
     mass: Array  # In units of exp(log_unit).
     inverse_scale: Array
-    top: Array
-    bottom: Array
+    top: Array  # The largest loss.
+    bottom: Array  # The smallest.
     mean: Array
     variance: Array
     third: Array  # The third central moment.
@@ -42,7 +43,7 @@ class Summary(NamedTuple):
 
     @property
     def origin(self) -> Array:
-        """Measured from here, a scaled loss has at least the digits that it came with."""
+        """The point of the losses' range nearest to 0. Subtracting it costs no loss any digits."""
         return jnp.clip(0, self.bottom, self.top)
 
     @property
@@ -50,7 +51,7 @@ class Summary(NamedTuple):
         return self.log_unit + jnp.log(self.mass)
 
     def standard(self, block: Atoms) -> Atoms:
-        """`Atoms.standard` of some of the atoms that this describes, with no pass over the rest."""
+        """`Atoms.standard` for one block of the summarised atoms, with no pass over the others."""
         log_shares = (block.log_masses() - self.log_unit) - jnp.log(self.mass)
         return Atoms(block.only_live(block.losses) * self.inverse_scale, log_shares)
 
@@ -87,7 +88,7 @@ def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
         extremes, atoms, [MAX, MAX, SUM, *extra], atoms.axis_name
     )
     inverse_scale, zero = _inverse_scale(top, depth), jnp.zeros_like(top)
-    if atoms.weighted:  # Far from the mean, this blurs only the moments that serve for guesses.
+    if atoms.weighted:  # If this is far from the mean, only the first guesses suffer.
         centre = jnp.clip(0, -depth, top) * inverse_scale
     else:
         centre = shrunk * inverse_scale / (shrink * (more[0] if more else size))
@@ -142,7 +143,7 @@ def _sums(
     log_top_unit: Array,
     dropping: bool,
 ) -> list[Array]:
-    """The top atoms' mass, in a unit of its own; the mass of the rest; and their three moments.
+    """The top atoms' mass in units of `exp(log_top_unit)`; the others' mass and three moments.
 
     With `dropping`, the mass at a loss of -inf follows. With log-weights, the largest log-weight
     of the top atoms comes last.
@@ -152,7 +153,7 @@ def _sums(
         on_top, heaviest = atoms.losses >= top, []
         if atoms.log_weights is None:
             own, masses = atoms.masses(log_top_unit), atoms.masses(log_unit)
-        else:  # One exponential serves both.
+        else:  # One exponential serves both units.
             own = masses = atoms.masses(jnp.where(on_top, log_top_unit, log_unit))
             heaviest = [jnp.where(on_top, atoms.log_weights, -jnp.inf)]
         # A comparison that is used twice can be stored whole by XLA on GPU (jax 0.11.2).
@@ -171,12 +172,12 @@ def _sums(
 def _sums_of_logs(
     atoms: Atoms, top: Array, inverse_scale: Array, centre: Array, log_unit: Array, dropping: bool
 ) -> tuple[Array, list[Array]]:
-    """Log-weights can span any range. If the top atoms prove too light, the pass is made again."""
+    """`_sums` for log-weights. If the top atoms underflow, it runs again in a unit of their own."""
     State = tuple[Array, Array, list[Array]]
 
     def attempt(state: State) -> State:
         _, log_top_unit, _ = state
-        # Tied to the loop, or XLA hoists what does not change out of it and stores it whole.
+        # A false dependence on the loop stops XLA from storing the pass's terms outside it.
         tie = jnp.where(log_top_unit == jnp.inf, jnp.nan, 0).astype(top.dtype)
         tied = top + tie, inverse_scale + tie
         *sums, heaviest = _sums(atoms, *tied, centre, log_unit, log_top_unit, dropping)
@@ -189,7 +190,10 @@ def _sums_of_logs(
 
 
 def _units_of_weights(heaviest: Array) -> tuple[Array, Array]:
-    """Each has a normal reciprocal, and is a whole number so that their difference is exact."""
+    """The log-units for all weights and for the top atoms', given the largest weight.
+
+    Neither unit's reciprocal underflows, and both logs are whole so that their difference is exact.
+    """
     reach = 0.96 * math.log(jnp.finfo(heaviest.dtype).max)
     log_unit = jnp.round(jnp.clip(jnp.log(heaviest), -reach, reach))
     return log_unit, jnp.round(jnp.maximum(log_unit - 0.7 * reach, -reach))

@@ -45,10 +45,10 @@ def roots_by_binning(
     if radii.size < tuning.MIN_RADII or not least_size <= atoms.losses.size <= tuning.MAX_INDEX:
         return each_radius(on_atoms, radii, atoms.losses.size)
     binned = compress(atoms, span.summary, grid)
-    # Work that fills a chunk leaves each radius alone in its own.
+    # Claiming a full chunk of work for each radius makes `map_lanes` solve them one at a time.
     work = tuning.LANE_CHUNK if binned.in_turn else binned.atoms.losses.size
     roots = each_radius(on_bins(binned), radii, work)
-    # Binning adds linear masses, so a top atom that is too light would vanish.
+    # Binning adds masses, not their logs, so a very light top atom would vanish.
     representable = span.summary.top_surprisal < -0.75 * jnp.log(jnp.finfo(radii.dtype).tiny)
     settled = roots.found & (roots.steps > 0) & representable & (span.summary.drop_cost == 0)
     interior = classify(span, radii) == Status.CONVERGED

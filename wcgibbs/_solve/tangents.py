@@ -16,7 +16,7 @@ T = TypeVar("T")
 def by_radius(rule: Callable[..., T], radii: Array, *per_radius: PyTree) -> T:
     """`rule(radius, *per_radius)` for a scalar or a vector of radii.
 
-    One radius at a time, and recomputed in reverse mode, so that memory stays that of one solve.
+    It takes one radius at a time and recomputes it in reverse mode, to need one solve's memory.
     """
     if radii.ndim == 0:
         return rule(radii, *per_radius)
@@ -25,7 +25,7 @@ def by_radius(rule: Callable[..., T], radii: Array, *per_radius: PyTree) -> T:
 
 
 def times(tangent: Array, factor: Array, infinite: Array) -> Array:
-    """`tangent * factor`, or `tangent * inf` where `infinite`, in which a zero stays zero."""
+    """`tangent * factor`, with a factor of inf where `infinite`. A zero tangent still gives 0."""
     huge = jnp.finfo(factor.dtype).max
     first, second = jnp.where(infinite, huge, factor), jnp.where(infinite, huge, 1)
     # The barrier keeps the compiler from multiplying the two factors first.
@@ -49,7 +49,7 @@ def _gate(open_: Array, x: Array) -> Array:
 
 
 def solve_ridged(matrix: Array, right: Array) -> Array:
-    """Solves a system that is positive but for rounding, or for constraints that repeat others."""
+    """Solves a positive semi-definite system. A tiny ridge covers repeated constraints."""
     diagonal = lax.stop_gradient(jnp.diagonal(matrix))
     if len(diagonal) == 1:
         return right / jnp.where(diagonal > 0, matrix[0], jnp.inf)

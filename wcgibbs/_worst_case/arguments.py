@@ -1,4 +1,4 @@
-"""From a ball and a reference, as users give them, to what the solver takes."""
+"""Checks a ball and a reference as users give them, and converts them for the driver."""
 
 import dataclasses
 
@@ -27,11 +27,6 @@ def as_ball(ball: Ball | None, shape: tuple[int, ...], padded: bool = False) -> 
         return KL()
     if not isinstance(ball, Ball):
         raise ValueError(f"ball must be one of wcgibbs.balls, such as balls.CVaR(); got {ball!r}")
-    if type(ball)._solve is Ball._solve:
-        raise ValueError(
-            f"{ball._name} does not say which measures it holds: to define a ball, subclass "
-            "balls.FDivergence or balls.Distortion, not balls.Ball"
-        )
     ball._check(shape, padded)
     return ball
 
@@ -55,7 +50,7 @@ def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball,
 
 
 def may_be_heavy(reference: Measure) -> bool:
-    """False if the reference is known to be a probability measure."""
+    """Whether the mass may be above 1, so that a negative gamma can make sense."""
     if not is_concrete(reference.log_weights):
         return True
     with jax.ensure_compile_time_eval():

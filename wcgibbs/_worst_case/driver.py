@@ -198,6 +198,8 @@ def _radii(ball: Ball, atoms: Atoms, log_mass: Array, gammas: Array) -> Array:
 def _at_each_radius(
     method: Callable[..., Any], problem: Any, solution: Solution, d_inputs: Any
 ) -> Any:
+    """Applies a ball's derivative rule at each radius. A failed solve gets NaN tangents."""
+
     def at(radius: Array, solution: Solution, d_radius: Array | None) -> Any:
         found = method(problem[1], radius, solution, (*d_inputs[:2], d_radius))
         return jax.tree.map(lambda x: nan_unless(~is_failure(solution.status), x), found)
@@ -216,7 +218,7 @@ def _risk_rule(risk: Array, inputs: Any, tangents: Any) -> Array:
 
 
 def _inverse_rule(radius: Array, problem: Any, d_inputs: Any) -> Array:
-    """Inside the span the radius moves so as to hold the risk; at its ends it moves with them."""
+    """The radius moves so as to keep the risk at its target, or else with the end that it is at."""
     ball, atoms, _ = problem
     solution = solve(ball, atoms, radius)
     held = ball._tangents(atoms, radius, solution, (*d_inputs[:2], None))

@@ -1,4 +1,4 @@
-"""Radii with a meaning."""
+"""Converts a confidence level, or the size of a subgroup, to a radius."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def gamma_for_confidence(
     level, n = as_array(level, "level"), as_array(n, "n")
     valid = _require((level >= 0.5) & (level < 1), level, "level must lie in [0.5, 1)")
     valid = valid & _require(n >= 1, n, "n must be at least 1")
-    # From the tail, whose digits a level near 1 would lose in float32.
+    # The tail probability keeps digits that a level near 1 would lose in float32.
     return nan_unless(valid, ndtri(jnp.asarray(1 - level, float)) ** 2 / jnp.asarray(2.0 * n))
 
 

@@ -80,14 +80,16 @@ class Reduction:
 
         def lanes_first(x: Array) -> Array:
             x = x.transpose(*self.kept, *sorted(self.axes), *range(len(self.shape), x.ndim))
-            return x.squeeze(np.flatnonzero(swept[len(shape) - len(lanes) :]))
+            return x.squeeze(np.flatnonzero(swept[len(shape) - len(lanes) :]).tolist())
 
         arrays = jax.tree.map(lanes_first, arrays)
         if parameter.ndim:
             first = jax.tree.leaves(arrays)[0]
             # `vmap` wants a mapped axis to be sharded alike in all of its arguments.
             blank = jnp.zeros_like(first).sum(range(int((~swept).sum()), first.ndim))
-            parameter = broadcast_like(parameter, jnp.expand_dims(blank, np.flatnonzero(swept)))
+            parameter = broadcast_like(
+                parameter, jnp.expand_dims(blank, np.flatnonzero(swept).tolist())
+            )
         for only_parameter in swept[::-1]:
             function = jax.vmap(
                 function, (None if only_parameter else 0, 0 if parameter.ndim else None)

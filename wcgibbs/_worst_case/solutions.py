@@ -24,6 +24,8 @@ from wcgibbs.balls import KL, Ball
 
 
 class _Solved(Checked):
+    """A result whose reference may be a quadrature rule."""
+
     def _advice(self) -> dict[Status, str]:
         return {
             Status.INACCURATE: "the answer failed its check of accuracy: use float64. If the "
@@ -125,7 +127,10 @@ def worst_case(
 def worst_case_of(
     atoms: Atoms, gamma: Array, ball: Ball | None = None, nodes: PyTree = None
 ) -> WorstCase:
-    """The worst case of a vector of atoms. Its measure has log-weights but no points."""
+    """The worst case of a vector of atoms. Its measure has log-weights but no points.
+
+    `nodes` are the reference's points, if it may be a quadrature rule.
+    """
     ball = KL() if ball is None else ball
     solution = solve(ball, atoms, gamma)
     log_weights = log_normalize(log_weights_of(ball, atoms, gamma, solution))

@@ -44,7 +44,7 @@ def log_partition(
 def _log_partition(atoms: Atoms, t: Array, rounding: float) -> Array:
     t = t.astype(atoms.losses.dtype)
     anchor, excess = cumulant(atoms, InverseBeta(t, jnp.ones_like(t)))
-    # The anchor's own derivative is for a beta of 0 or inf, and here `excess` has it all.
+    # The anchor needs a derivative only at a beta of 0 or inf. Here `excess` carries all of it.
     anchor = jax.lax.stop_gradient(anchor)
     log_mass = snap(log_sum_exp(atoms.log_masses()), rounding)
     value = log_mass + (jnp.where(jnp.isinf(t) & (anchor == 0), 0, t * anchor) + excess)
@@ -58,8 +58,8 @@ def tilt(reference: Measure, loss: Annotated[Loss, "n"], beta: Annotated[ArrayLi
 
     Args:
         reference: A measure of any finite mass.
-        loss: A function of one point, or the array of its values. An infinite loss that the tilt
-            shuns gets no mass.
+        loss: A function of one point, or the array of its values. An atom gets no mass if
+            `loss / beta` is -inf.
         beta: The temperature. A negative one favours low losses, inf normalises the reference, and
             0 conditions it on its largest loss.
 

@@ -188,7 +188,10 @@ def _transport(
     smoothed: bool | None,
     in_full: bool,
 ) -> Any:
-    """`smoothed` is None if only the traced `epsilon` can tell."""
+    """The risk, or with `in_full` the whole result.
+
+    `smoothed` says whether epsilon is positive, and is None if epsilon is traced.
+    """
     costs, gamma, epsilon = (x.astype(given.losses.dtype) for x in (costs, gamma, epsilon))
     ndim = len(reduction.shape) + 1
     costs, losses = (jnp.expand_dims(x, range(ndim - x.ndim)) for x in (costs, given.losses))
@@ -198,8 +201,8 @@ def _transport(
     if losses.shape[:-1] != reduction.shape:
         costs, losses = (broadcast_like(x, log_rows[..., None]) for x in (costs, losses))
 
-    def exact(*problem: Any) -> Any:
-        return _solved(*transport_problem(*problem[:3], None), 1, in_full)
+    def exact(pairs: Atoms, costs: Array, gamma: Array, epsilon: Array) -> Any:
+        return _solved(*transport_problem(pairs, costs, gamma, None), 1, in_full)
 
     def entropic(pairs: Atoms, costs: Array, gamma: Array, epsilon: Array) -> Any:
         problem = transport_problem(pairs, costs, gamma, nan_unless(epsilon > 0, epsilon))

@@ -20,7 +20,7 @@ class Ball:
     r"""A set $B_\gamma(p)$ of measures around a reference $p$, which grows with a radius $\gamma$.
 
     Every subclass is a frozen dataclass and a pytree, so a ball passes through `jit`, `vmap` and
-    `grad`. To define your own, subclass `FDivergence`.
+    `grad`. To define your own, subclass `FDivergence` or `Distortion`.
 
     Examples:
         >>> import wcgibbs as wg
@@ -59,45 +59,52 @@ class Ball:
     def __init_subclass__(cls) -> None:
         pytree_dataclass(cls)
 
+    # The solver. A subclass must write `_solve`, `_log_weights` and `_tangents`, or inherit them
+    # from `Explicit` or `Smooth`. The other methods have defaults.
+
     def _check(self, shape: tuple[int, ...], padded: bool) -> None:
-        """Raises if the ball's own arrays do not fit atoms of this shape. Runs before tracing."""
+        """Raises if the ball's arrays do not fit losses of this shape. It runs before tracing.
+
+        `padded` says that some losses may have no mass, so that their entries need not be valid.
+        """
+        if type(self)._solve is Ball._solve:
+            raise ValueError(
+                f"{self._name} does not say which measures it holds: to define a ball, subclass "
+                "balls.FDivergence or balls.Distortion, not balls.Ball"
+            )
 
     def _has_invalid_entries(self, atoms: Atoms) -> Array | bool:
-        """Whether the ball's own arrays are unsound on an atom with mass."""
+        """Whether the ball's arrays are invalid at an atom with mass, which `_check` may miss."""
         return False
 
     def _saturating_radius(self, top_surprisal: Array) -> Array:
-        """The radius at which the ball reaches top atoms of mass `exp(-top_surprisal)`, if known."""
+        """The least radius that puts all the mass on the largest loss; NaN if it is not known.
+
+        `top_surprisal` is minus the log of the reference's mass on that loss.
+        """
         return top_surprisal * jnp.nan
 
     def _prepare(self, atoms: Atoms, summary: Summary) -> Span:
-        """All that does not depend on the radius."""
+        """Does the work that does not depend on the radius, once for a whole sweep."""
         limit = self._saturating_radius(summary.top_surprisal)
         return Span(summary, jnp.zeros_like(limit), limit, summary.mean, summary.top)
 
-    def _reference_or_top(self, atoms: Atoms, saturated: Array) -> tuple[Array, Array]:
-        """The log-weights at the usual ends of the span, and their radius; both differentiable."""
-        log_weights, top_surprisal = atoms.given(atoms.on_top() | ~saturated)
-        return log_weights, branch(
-            saturated, self._saturating_radius, jnp.zeros_like, top_surprisal
-        )
-
     def _solve(self, atoms: Atoms, span: Span, radius: Array) -> Solution:
-        """The solution at one radius, in whichever regime holds. It is never differentiated."""
+        """The solution at one radius, with its status. JAX never differentiates this method."""
         raise NotImplementedError
 
     def _log_weights(self, atoms: Atoms, radius: Array, solution: Solution) -> Array:
-        """The worst case's log-weights, up to a constant. It is differentiated."""
+        """The worst case's log-weights, up to a constant. JAX differentiates this method."""
         raise NotImplementedError
 
     def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any) -> Solution:
-        """The solution's tangents, given those of `(ball, atoms, radius)`; None is zero."""
+        """The solution's tangents, given those of `(ball, atoms, radius)`. None stands for zero."""
         raise NotImplementedError
 
     def _risk_tangent(
         self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any
     ) -> Array:
-        """The risk's tangent alone. Override it if that takes much less to trace."""
+        """The risk's tangent alone. Override it if that takes much less time to trace."""
         return self._tangents(atoms, radius, solution, d_inputs).risk
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
@@ -105,8 +112,13 @@ class Ball:
         return each_radius(lambda r: self._solve(atoms, span, r), radii, atoms.losses.size)
 
     def _least_radius(self, atoms: Atoms, span: Span, risk: Array) -> Array:
-        """The least radius whose risk is `risk`, in scaled losses; inf if there is none."""
+        """The least radius whose risk, in scaled losses, is `risk`; inf if there is none."""
         return search_radius(lambda radius: self._solve(atoms, span, radius), span, risk)
+
+    def _reference_or_top(self, atoms: Atoms, saturated: Array) -> tuple[Array, Array]:
+        """The log-weights and the radius at radius 0 or at saturation, with their derivatives."""
+        log_weights, surprisal = atoms.given(atoms.on_top() | ~saturated)
+        return log_weights, branch(saturated, self._saturating_radius, jnp.zeros_like, surprisal)
 
 
 class MayReachUnseen(Ball):

@@ -66,10 +66,11 @@ class Distortion(Explicit):
 
     def _weights(self, atoms: Atoms, radius: Array) -> Array:
         keys = atoms.only_live(-lax.stop_gradient(atoms.losses), jnp.inf)
-        arrays = keys, atoms.log_masses(), keys, atoms.log_masses()
-        if atoms.axis_name is not None:
-            arrays = *arrays[:2], *(lax.all_gather(x, atoms.axis_name) for x in arrays[2:])
-        weights = with_auto_axes(type(self)._spectral_weights, self, radius, *arrays, like=keys)
+        own = keys, atoms.log_masses()
+        every = own if atoms.axis_name is None else lax.all_gather(own, atoms.axis_name)
+        weights = with_auto_axes(
+            type(self)._spectral_weights, self, radius, *own, *every, like=keys
+        )
         return nan_unless(self._is_sound(radius), weights)
 
     def _spectral_weights(

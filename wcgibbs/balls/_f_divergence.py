@@ -1,4 +1,9 @@
-"""The ball of any f-divergence, from its conjugate alone."""
+"""The ball of any f-divergence, from its convex conjugate alone.
+
+The worst-case density is the conjugate's slope at each atom's *score*, which is linear in the loss.
+The outer search sets the score's slope t. For each t, an inner search sets the score of the largest
+loss, called the *height*, so that the mass is 1.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ from wcgibbs.balls._smooth import Candidate, Smooth, gaussian_guess
 
 
 class _Position(NamedTuple):
-    """An atom's score is `height - t * (top - loss)`, and its density is the conjugate's slope."""
+    """An atom's score is `height - t * (top - loss)`, with `top` the largest loss."""
 
     t: Array
     height: Array
@@ -75,7 +80,7 @@ class FDivergence(Smooth):
 
     @property
     def _reaches_top(self) -> bool:
-        """That is so if the conjugate has a pole. One that merely overflows is huge just before."""
+        """It does if the conjugate has a pole. One that only overflows is huge just before."""
         with jax.enable_x64(), jax.transfer_guard("allow"):
             scores = jnp.geomspace(1e-6, 1e6, 2000)
             values, _, curvature = self._with_curvature(scores)
@@ -106,7 +111,7 @@ class FDivergence(Smooth):
     def _candidate(self, atoms: Atoms, span: Span, t: Array, previous: _Position) -> Candidate:
         info, top = jnp.finfo(t.dtype), span.summary.top
         shares = jnp.exp(atoms.log_shares())
-        # Further down, the squares in a conjugate's derivatives would overflow.
+        # At lower scores, the squares in a conjugate's derivatives would overflow.
         deepest = float(info.max) ** 0.5 / 16
         drop = jnp.minimum(-t * atoms.deviations(span.summary.inverse_scale, top), deepest)
 
@@ -124,7 +129,7 @@ class FDivergence(Smooth):
             at_pole = ~_is_in_domain(above, *self._with_curvature(above)[::2])
             here = Candidate(
                 _Position(t, height, top, at_pole),
-                # Any mass that is missing counts as on the top, which makes the risk stationary.
+                # Any missing mass counts as on the largest loss, so its error is of second order.
                 risk=top - fall / t,
                 beta=1 / t,
                 spent=height - fall - mean(values),
@@ -150,7 +155,7 @@ class FDivergence(Smooth):
     def _scores(
         self, atoms: Atoms, position: _Position, shifts: Array
     ) -> tuple[Array, Array, Array]:
-        """The scores, beta, and the loss whose score is 0, less the top."""
+        """The scores, beta, and the loss whose score is 0, measured from the largest loss."""
         beta, level = (1 + shifts[0]) / position.t, (shifts[1] - position.height) / position.t
         scores = (position.height - shifts[1] + position.t * (atoms.losses - position.top)) / (
             1 + shifts[0]
@@ -158,7 +163,7 @@ class FDivergence(Smooth):
         return atoms.only_live(scores), beta, level
 
     def _log_masses(self, atoms: Atoms, position: _Position, scores: Array) -> Array:
-        """The reference's, but at a pole the top atoms are scaled so that the total mass is 1.
+        """The reference's log-masses. At a pole, the top atoms' are scaled to make the mass 1.
 
         No float of the height gives them their right density there. They are so light that the
         scaling changes the dual only by rounding.

@@ -44,7 +44,7 @@ class GroupedAtoms(NamedTuple):
 
 
 class Position(NamedTuple):
-    """The position: an inverse temperature, which is `coarse + t` where one float is not enough."""
+    """An inverse temperature, which is `coarse + t` where one float is not enough."""
 
     t: Array
     coarse: Array | None = None
@@ -62,11 +62,11 @@ class Partitioned(Smooth):
     """A KL ball in which groups keep their mass. A subclass says what the groups are."""
 
     def _stored(self, atoms: Atoms) -> Stored[GroupedAtoms]:
-        """The rows of standard atoms, in the form that has derivatives."""
+        """The atoms with their groups, held whole so that JAX can differentiate them."""
         return Stored(GroupedAtoms(atoms, None), atoms.axis_name)
 
     def _streamed(self, atoms: Atoms, summary: Summary) -> Grouped:
-        """The rows of the atoms as they were given, for the solver."""
+        """The same for the search, which may scale the atoms a block at a time to save memory."""
         return self._stored(atoms.standard(summary.inverse_scale))
 
     def _by_group(self, rows: Grouped, terms: GroupTerms, how: Reducer) -> list[Array]:

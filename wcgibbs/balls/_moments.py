@@ -82,7 +82,7 @@ class Moments(Smooth):
         return 1 + self.features.shape[-1]
 
     def _on_target(self, rows: Stream[FeaturedAtoms]) -> tuple[Stream[FeaturedAtoms], Bounds]:
-        """With targets of 0, so that a tilt by the features has nothing to add to the dual."""
+        """Standardises the features and subtracts the targets, which drops them from the dual."""
         rows, given = standardize(rows, self.targets, self.targets)
         zero = jnp.zeros_like(given.low)
         centred = rows.map(lambda r: r._replace(features=r.features - r.along(given.low)))
@@ -102,7 +102,7 @@ class Moments(Smooth):
         nearest, variance, status = _advance(rows, bounds, start, summary.top)
         failed = jnp.where(status == Status.INFEASIBLE, jnp.inf, jnp.nan)
         least = jnp.where(status == Status.CONVERGED, nearest.spent, failed)
-        # A KL that only the rounding of the targets can have caused is none.
+        # A least radius this small comes only from rounding in the targets.
         least = jnp.where(least <= (jnp.finfo(least.dtype).eps * 32) ** 2, 0, least)
         extra = rows, bounds, nearest.position, variance
         return Span(summary, least, zero * jnp.nan, nearest.risk, summary.top, extra)
@@ -128,7 +128,7 @@ class Moments(Smooth):
     def _dual_gradient(
         self, atoms: Atoms, radius: Array, position: _Position, shifts: Array
     ) -> Array:
-        """Written out, as its own derivative would otherwise hold `d * d` numbers an atom."""
+        """By hand, since differentiating twice would store `d * d` numbers for each atom."""
         exponent, rows = self._exponent(atoms, position, shifts)
         log_worst, log_partition = tilt_by(atoms, exponent)
         directions = jnp.concatenate([position.t * position.residual(rows)[None], rows.features])
@@ -142,7 +142,7 @@ class Moments(Smooth):
         return atoms.log_masses() + self._exponent(atoms, position, shifts)[0]
 
     def _at_end(self, atoms: Atoms, position: _Position, saturated: Array) -> tuple[Array, Array]:
-        """At saturation the tilt only marks which atoms keep mass; the targets set how much."""
+        """At saturation the tilt only selects the atoms that keep mass. The targets set how much."""
         rows, bounds = self._stored(atoms)
         marks = _rounded_once(lax.stop_gradient(position.t * position.residual(rows)))
         exponent = marks + rows.combine(match(rows.tilted(marks), bounds, position.multipliers)[0])
@@ -152,14 +152,18 @@ class Moments(Smooth):
 
 
 def _rounded_once(exponent: Array) -> Array:
-    """At a large t, rounding the exponent in two ways would undo the match of the features."""
+    """Stops XLA from rounding it differently in two places, which a large t would magnify."""
     return lax.optimization_barrier(exponent)
 
 
 def _advance(
     rows: Stream[FeaturedAtoms], bounds: Bounds, position: _Position, top: Array
 ) -> tuple[Candidate, Array, Array]:
-    """The candidate at `position.t`, its residual variance, and the status of its match."""
+    """The candidate at `position.t`, the residual's variance, and the status of the inner solve.
+
+    The inner solve finds the multipliers that meet the targets. The residual is then regressed on
+    the features, and the fitted part joins `slopes` for the next candidate.
+    """
     t, eps = position.t, jnp.finfo(position.t.dtype).eps
     residuals = rows.map(lambda r: (r, _rounded_once(position.residual(r))))
     found, _ = minimize(
@@ -183,7 +187,7 @@ def _advance(
         ]
 
     spent, off_top, crossed, rise, plain_rise, magnified, gain = residuals.reduce(means)
-    # With the features' term, the risk is stationary in whatever the match left.
+    # The second term corrects the risk for whatever the inner solve missed of the targets.
     left = found.tilted.means
     risk = position.centre + jnp.where(
         t > 0, rise + (found.multipliers * left).sum() / t, plain_rise

@@ -1,11 +1,13 @@
-"""What smooth balls inherit: the root search, the regimes and the implicit derivatives.
+"""The base of smooth balls: it searches for the worst case, and differentiates it implicitly.
 
-The worst cases of a smooth ball lie on a path, from the reference to its largest loss, along which
-a positive `t` rises. Each point of it is a *candidate*: the worst case for the radius that it
-spends. The search finds the candidate that spends the given radius.
+The worst cases of a smooth ball lie on a path from the reference to its largest loss. A positive
+number `t`, such as an inverse temperature, rises along the path. Each point of the path is a
+*candidate*. Its divergence from the reference is the radius that it *spends*, and the search looks
+for the candidate that spends the given radius.
 
-The risk is also the minimum of a *dual* objective over a few multipliers. So its derivatives are
-the dual's with the multipliers held, and theirs follow from keeping the dual's gradient at 0.
+The risk is also the minimum of a Lagrange dual over a few multipliers. By the envelope theorem its
+derivatives are the dual's, with the multipliers held. The multipliers' own derivatives follow from
+keeping the dual's gradient at 0.
 """
 
 from collections.abc import Callable
@@ -31,12 +33,12 @@ _GROSSLY = 50  # A miss of this many tolerances leaves beta and the weights in d
 class Candidate(NamedTuple):
     """A point of the path, in scaled losses."""
 
-    position: PyTree  # The ball's own description of it.
+    position: PyTree  # The ball's own parameters for it, such as t and the multipliers.
     risk: Array
     beta: Array
     spent: Array
-    growth: Array  # d spent / d log t.
-    noise: Array  # The rounding error of `spent`.
+    growth: Array  # The derivative of `spent` in log t.
+    noise: Array  # The rounding error of `spent`; inf asks for another pass at the same t.
     sound: Array | bool = True  # Whether any inner solve met its conditions.
     last: Array | bool = False  # Whether the rest of the path raises the risk by only rounding.
 
@@ -51,13 +53,18 @@ class _Progress(NamedTuple):
 
 
 class _Point(NamedTuple):
-    shifts: Array  # Of the multipliers from `position`: always 0, but with a derivative.
+    """`Solution.point` of a smooth ball."""
+
+    shifts: Array  # Offsets to the multipliers. They are always 0, but carry the derivatives.
     position: PyTree
     inverse_scale: Array
 
 
 class Smooth(Ball):
-    """The differentiable methods get atoms with scaled losses and normalised log-weights."""
+    """A subclass writes `_start`, `_candidate`, `_dual` and `_log_weights_at`.
+
+    JAX differentiates the last two, which get atoms with scaled losses and normalised log-weights.
+    """
 
     @property
     def _longest_step(self) -> float:
@@ -69,10 +76,11 @@ class Smooth(Ball):
         raise NotImplementedError
 
     def _candidate(self, atoms: Atoms, span: Span, t: Array, previous: PyTree) -> Candidate:
+        """The candidate at t. `previous` is the last one's position, to start an inner solve."""
         raise NotImplementedError
 
     def _finish(self, near: Candidate, step: Array, shortfall: Array) -> tuple[Candidate, Array]:
-        """The candidate one Newton step on, without a pass, and whether it can be trusted."""
+        """Extrapolates `near` by one Newton step, to save a pass. Also says if that is accurate."""
         return near, jnp.asarray(False)
 
     def _rise(self, near: Candidate, radius: Array) -> Array:
@@ -91,7 +99,7 @@ class Smooth(Ball):
         raise NotImplementedError
 
     def _dual_gradient(self, atoms: Atoms, radius: Array, position: PyTree, shifts: Array) -> Array:
-        # In forward mode, which is right under a named `vmap` too.
+        # Forward mode, since reverse mode would be wrong under a `vmap` with an axis name.
         return jax.jacfwd(self._dual, 3)(atoms, radius, position, shifts)
 
     def _log_weights_at(
@@ -111,6 +119,7 @@ class Smooth(Ball):
     def _search(
         self, atoms: Atoms, span: Span, radius: Array, guess: Array, position: PyTree, needed: Array
     ) -> Root:
+        """Newton's method in log t, from `guess`. The root's point is a `Candidate`."""
         info = jnp.finfo(radius.dtype)
         limit = jnp.where(jnp.isnan(span.limit), jnp.inf, span.limit)
         leeway = jnp.minimum(radius - span.least, limit - radius)
@@ -122,7 +131,7 @@ class Smooth(Ball):
             shortfall = radius - here.spent
             step = logit_step(here.spent - span.least, limit - here.spent, shortfall, here.growth)
             step = toward(step, shortfall)
-            # At a kink Newton's step is tiny however far the root is, so a gross miss goes on.
+            # At a kink, Newton's step is tiny however far the root is, so it proves nothing.
             stuck = abs(step) <= 2 * info.eps
             close = abs(shortfall) <= tolerance + here.noise
             close |= stuck & ~misses(here, radius, _GROSSLY)
@@ -156,6 +165,7 @@ class Smooth(Ball):
         return self._conclude(span, radius, self._find_root(atoms, span, radius))
 
     def _conclude(self, span: Span, radius: Array, root: Root) -> Solution:
+        """Turns the search's result into a solution, whose status says what it has earned."""
         found, status, zero = root.point, classify(span, radius), jnp.zeros_like(root.point.risk)
         shortfall = radius - found.spent
         # Between two neighbouring floats of t, the path can jump over the radius. The dual still
@@ -205,6 +215,7 @@ class Smooth(Ball):
     def _risk_tangent(
         self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any
     ) -> Array:
+        """At a radius of 0 the risk rises as its square root, so the slope there is infinite."""
         inverse_scale = solution.point.inverse_scale
         level = lax.stop_gradient(solution.risk) * inverse_scale
 
@@ -226,8 +237,8 @@ class Smooth(Ball):
         point, zero = solution.point, jnp.zeros_like(solution.risk)
         primals = self, atoms, radius, point.shifts
         gradient = _by_regime(solution, type(self)._dual_gradient, None)
-        pull = push_forward(gradient, primals, (*d_inputs, None))
-        d_shifts = -solve_ridged(jax.jacfwd(gradient, 3)(*primals), pull)
+        d_gradient = push_forward(gradient, primals, (*d_inputs, None))
+        d_shifts = -solve_ridged(jax.jacfwd(gradient, 3)(*primals), d_gradient)
         beta = _by_regime(solution, jax.jacfwd(type(self)._dual, 2), None)
         spent = _by_regime(solution, lambda _, __, radius, *___: radius, lambda _, __, end: end)
         constant = no_tangent(solution)
@@ -277,10 +288,9 @@ def _by_regime(
 
 
 def gaussian_guess(span: Span, radius: Array, variance: Array) -> Array:
-    """The inverse temperature for a normal loss, unless the top atoms alone would overspend."""
+    """The inverse temperature for a normal loss, capped so that the top atoms do not overspend."""
     excess = radius - span.least
-    tail = (1 + span.summary.top_surprisal + jnp.minimum(excess, 10)) / (
-        span.summary.top - span.lowest
-    )
+    largest_exponent = 1 + span.summary.top_surprisal + jnp.minimum(excess, 10)
+    tail = largest_exponent / (span.summary.top - span.lowest)
     guess = jnp.fmin(jnp.sqrt(2 * excess / variance), tail)
     return jnp.where(jnp.isfinite(guess), guess, 1)

@@ -46,7 +46,7 @@ class KL(Ball):
         return _conclude(span, radius, _find_root(atoms, span, radius))
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
-        # Among many radii one is nearly always small, so a lean pass would not repay compiling.
+        # The cheaper pass serves only large radii. A long sweep nearly always has a small one too.
         find_root = functools.partial(_find_root, lean=radii.size < MIN_RADII)
 
         def on_bins(binned: Binned) -> FindRoot:
@@ -82,7 +82,7 @@ def _find_root(atoms: Atoms, span: Span, radius: Array, lean: bool = True) -> Ro
 
 
 def _unbinned(binned: Binned, small: Span, root: Root) -> Root:
-    """A root for the binned atoms in the true atoms' units, found only if it holds for them."""
+    """Converts a root to the true atoms' units. It counts as found only if binning erred little."""
     tilt, scale = root.point, small.summary.inverse_scale
     t, centre = tilt.t * scale, tilt.centre / scale
     moved = binned.origin + centre
@@ -97,12 +97,12 @@ def _unbinned(binned: Binned, small: Span, root: Root) -> Root:
 
 
 def _conclude(span: Span, radius: Array, root: Root) -> Solution:
-    """The solution in whichever regime holds; `root` counts only in the one that has a root."""
+    """The solution and its status. `root` is used only between radius 0 and saturation."""
     summary, status, found = span.summary, classify(span, radius), root.point
     interior = status == Status.CONVERGED
     zero = jnp.zeros_like(found.t)
     nan = zero + jnp.nan
-    # The risk is concave in the radius with slope 1 / t, which absorbs what the solver left.
+    # The risk's slope in the radius is 1 / t, which corrects for the search's small miss.
     left = jnp.where(root.found, (radius - found.kl) / found.t, 0)
     solved = found._replace(offset=found.offset + left, kl=jnp.where(root.found, radius, found.kl))
     tilt = select(interior, solved, Tilt(nan, nan, nan, nan, nan))

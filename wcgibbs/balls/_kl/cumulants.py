@@ -22,7 +22,7 @@ _SMALL_RADIUS = 0.25  # Below this, a KL taken as a difference misses the float3
 
 
 class Cumulants(NamedTuple):
-    """Of the exponent `u = t * (scaled loss - centre)`, under the tilt by `exp(u)`."""
+    """The cumulants k1 to k4 of `u = t * (scaled loss - centre)`, under the tilt by `exp(u)`."""
 
     log_partition: Array
     kl: Array
@@ -39,9 +39,10 @@ def tilted_cumulants(
     """The cumulants at inverse temperature `t`; most accurate with `centre` near the tilted mean.
 
     Weighted atoms are summed in units of `exp(shift)`, which must be near the result's `peak`.
-    `radius`, where it is known, is the size of KL that has to be told to full relative precision.
+    A small KL needs one more sum, the *excess*, to keep its digits. If `radius` is given, that sum
+    is skipped where the radius is large.
     """
-    # Tied to t, or XLA hoists the scaled losses out of the solver's loop and stores them all.
+    # A false dependence on t stops XLA from storing the scaled losses outside the loop.
     inverse_scale = jnp.where(t < 0, 0, summary.inverse_scale)
 
     deepest = -float(jnp.finfo(t.dtype).max) / 4 / jnp.maximum(t, 1)  # Keeps exponents finite.
@@ -55,8 +56,8 @@ def tilted_cumulants(
         return list(itertools.accumulate([tilted, u, u, u, u], lax.mul))
 
     def reduce(terms: Callable[[Atoms], list[Array]], count: int) -> list[Array]:
-        """The sums of the terms, then the peak."""
-        if not atoms.weighted:  # The solver keeps their exponents below the log of their number.
+        """The sums of the terms, followed by the peak."""
+        if not atoms.weighted:  # Equal masses need no peak: the search keeps u below log(n).
             return [*map_reduce(terms, atoms, [SUM] * count, atoms.axis_name), shift]
 
         def with_peak(atoms: Atoms) -> list[Array]:

@@ -4,10 +4,10 @@ Write p for the normalised reference, q for the tilt, l for the loss, V for its 
 `u = t (l - V)`. When the losses move by dl and the log-weights by dw, at a fixed t:
 
     d log Z = E_q[t dl] + sum (q - p) dw                        (`held_log_partition`)
-    d KL    = E_q[u t dl] + E_q[u dw] - sum (q - p) dw          (`pull`)
+    d KL    = E_q[u t dl] + E_q[u dw] - sum (q - p) dw          (`held_kl`)
 
 A change of t alone gives `d KL = E_q[u^2] d log t` (`spread`). The KL must follow the radius, so
-`d log t = (d radius - pull) / spread`. V is the minimum over t of `(radius + log Z) / t`, so the
+`d log t = (d radius - held_kl) / spread`. V is the minimum over t of `(radius + log Z) / t`, so the
 change of t drops out of it: `dV = E_q[dl] + beta (sum (q - p) dw + d radius)`.
 """
 
@@ -38,7 +38,7 @@ def _deviations(atoms: Atoms, solution: Solution) -> Array:
 
 
 def log_density(atoms: Atoms, solution: Solution) -> Array:
-    """The log-ratio of the worst case to the normalised atoms."""
+    """`log(q / p)` for each atom."""
     tilt = solution.point.tilt
     x = _deviations(atoms, solution)
     saturated = solution.status == Status.SATURATED
@@ -53,6 +53,7 @@ def tangents(
     d_log_weights: Array | None,
     d_gamma: Array | None,
 ) -> Solution:
+    """The tangents of every field, from the formulas at the top of this file. None is zero."""
     tilt, inverse_scale = solution.point
     at_reference = solution.status == Status.REFERENCE
     saturated = solution.status == Status.SATURATED
@@ -69,17 +70,17 @@ def tangents(
     centred = atoms.only_live(_deviations(atoms, solution) - tilt.offset)
     exponent = bounded(t * centred)
     spread = sum_of(worst * exponent * exponent)  # The tilted variance over beta squared.
-    stiff = ~interior | (spread == 0)
-    compliance = jnp.where(stiff, 0, 1 / jnp.where(stiff, 1, spread))
+    flat = ~interior | (spread == 0)
+    per_spread = jnp.where(flat, 0, 1 / jnp.where(flat, 1, spread))
 
     zero = jnp.zeros_like(solution.risk)
-    d_risk = d_offset = d_kl = d_log_mass = held_log_partition = pull = d_radius = zero
+    d_risk = d_offset = d_kl = d_log_mass = held_log_partition = held_kl = d_radius = zero
     if d_losses is not None:
         d_losses = atoms.only_live(d_losses)
         d_risk = sum_of(worst * d_losses)
         d_offset = d_risk * inverse_scale
         held_log_partition = jnp.where(interior, t, 0) * d_offset
-        pull = t * inverse_scale * sum_of(worst * exponent * d_losses)
+        held_kl = t * inverse_scale * sum_of(worst * exponent * d_losses)
     if d_log_weights is not None:
         d_log_weights = atoms.only_live(d_log_weights)
         reference = atoms.only_live(jnp.exp(log_reference))
@@ -95,18 +96,18 @@ def tangents(
         d_risk += beta * d_moved + limit / inverse_scale
         d_offset += jnp.where(interior, 1 / t, 0) * d_moved + limit
         held_log_partition += d_moved
-        pull += t * covariance - d_moved
+        held_kl += t * covariance - d_moved
         d_kl = jnp.where(saturated, -d_moved, 0)
         d_radius = d_log_mass if atoms.absolute else zero
     if d_gamma is not None:
         d_radius += d_gamma
 
-    d_t = -t * compliance * pull
+    d_t = -t * per_spread * held_kl
     if d_radius is not zero:
         steep = at_reference & (spread > 0)
         d_risk += times(d_radius, beta, steep)
         d_offset += times(d_radius, beta * inverse_scale, steep)
-        d_t += times(d_radius, t * compliance, steep)
+        d_t += times(d_radius, t * per_spread, steep)
         d_kl += jnp.where(saturated, 0, d_radius)
     d_log_partition = held_log_partition + jnp.where(interior, d_t, 0) * tilt.offset
     d_beta = -beta * (jnp.where(interior, d_t, 0) / t)

@@ -20,7 +20,10 @@ def _inverse_kl_density(log_y: Array) -> Array:
 
 
 def guess_for_radius(atoms: Atoms, summary: Summary, radius: Array) -> Array:
-    """The root for a Poisson law with the loss's skew, capped by what the top atoms alone allow."""
+    """The inverse temperature if the loss were Poisson, with the same variance and skew.
+
+    It is capped by the value at which the top atoms alone would spend the radius.
+    """
     gaussian = jnp.sqrt(2 * radius / summary.variance)
     skew = gaussian * summary.third / summary.variance
     poisson = _inverse_kl_density(2 * jnp.log(skew) - jnp.log(2.0)) / skew
@@ -30,12 +33,12 @@ def guess_for_radius(atoms: Atoms, summary: Summary, radius: Array) -> Array:
     t = jnp.fmin(bulk, tail / (summary.top - summary.mean))
     if atoms.axis_name is not None or atoms.losses.size < LONG_LANE:
         return t
-    # Among many lanes some guess is poor, and all wait for it. This is cheaper than a solver step.
+    # Lanes that are solved together all wait for the worst guess, so a cheap correction pays.
     return only_in_lanes(_refine, t, atoms, summary, radius)
 
 
 def guess_for_risk(summary: Summary, risk: Array) -> Array:
-    """The same two models, solved for a tilted mean in place of a radius."""
+    """As `guess_for_radius`, for the tilt whose mean is `risk`."""
     rise, height = risk - summary.mean, summary.top - summary.mean
     gaussian = rise / summary.variance
     skew = gaussian * summary.third / summary.variance

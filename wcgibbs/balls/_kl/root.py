@@ -8,7 +8,8 @@ The polynomial: at `t * (1 + s)` the log-partition has grown by `K(s) = sum k_j 
 of u is then `K'(s)`, and the KL has grown by `(1 + s) K'(s) - k1 - K(s)`. Expanding these gives
 `_mean_series` and `_kl_series`.
 
-Quotients share their reciprocals: on CPU each one that is used twice is a kernel to compile.
+The code multiplies by reciprocals, because XLA on CPU compiles a separate kernel for each quotient
+that is used twice.
 """
 
 from collections.abc import Callable
@@ -34,19 +35,19 @@ class Tilt(NamedTuple):
 
     t: Array
     centre: Array
-    offset: Array  # The tilted mean less `centre`; apart, so that it keeps its own digits.
+    offset: Array  # The tilted mean less `centre`. Adding the two would round it.
     log_partition: Array
     kl: Array
 
 
 class _Progress(NamedTuple):
-    """Where a quantity that rises with t stands, between its value at 0 and its limit."""
+    """The state of the quantity that is being matched: the KL, or the mean. Both rise with t."""
 
-    risen: Array
-    headroom: Array
+    risen: Array  # Its distance from its value at t = 0.
+    headroom: Array  # Its distance from its limit as t grows.
     shortfall: Array  # The target less the quantity.
     noise: Array  # The rounding error of `shortfall`.
-    series: tuple[Array, ...]  # Its growth in powers of s, from the first, at t * (1 + s).
+    series: tuple[Array, ...]  # The coefficients of s, s^2, ... in its growth at t * (1 + s).
 
 
 def tilt_with_kl(
@@ -107,7 +108,7 @@ def _growth(series: tuple[Array, ...], s: Array) -> Array:
 
 
 def _taylor_step(progress: _Progress) -> Array:
-    """The small root of the series: its reversion to third order, then a Newton step."""
+    """The s that makes up the shortfall: series reversion to third order, then a Newton step."""
     slope, second, third = progress.series[:3]
     x, a, b = (value * (1 / slope) for value in (progress.shortfall, second, third))
     s = x * (1 - x * (a - x * (2 * a * a - b)))
@@ -136,7 +137,7 @@ def _global_step(progress: _Progress) -> Array:
     slope, second = progress.series[:2]
     newton = logit_step(risen, headroom, shortfall, slope)
     bend = newton * (1 + 2 * second * (1 / slope) + slope * (1 / headroom - 1 / risen))
-    # At -1 such a slope would die out before the root; near 0 the factor is 0 / 0.
+    # At a bend of -1 such a slope would vanish before the root. Near 0 the factor is 0 / 0.
     usable = (bend > -0.9) & (abs(bend) > 1e-4)
     return toward(newton * jnp.where(usable, jnp.log1p(bend) / bend, 1), shortfall)
 
@@ -151,10 +152,11 @@ def _search(
     needed: Array,
     radius: Array | None = None,
 ) -> Root:
+    """The search that both targets share. `next_centre` predicts the tilted mean at a new t."""
     eps = jnp.finfo(guess.dtype).eps
 
     def centre_for(tilt: Tilt, t: Array) -> Array:
-        # The tilted mean is never lower, so no exponent passes the saturating radius.
+        # The tilted mean is at least this. It keeps every exponent below the top's surprisal.
         lowest = jnp.maximum(summary.mean, summary.top - summary.top_surprisal / t)
         return jnp.clip(next_centre(tilt, t), lowest, summary.top)
 
@@ -180,7 +182,7 @@ def _search(
             tilt, unsure = select(out_of_range, last, tilt), unsure | out_of_range
             shift = jnp.where(abs(m.peak) <= _HEADROOM, 0, m.peak)
         found = (close | (abs(progress.shortfall) <= progress.noise)) & ~unsure
-        # On a plateau nothing moves until t resolves the distance to the top.
+        # The KL stays flat until t separates the largest losses, so allow one long step to there.
         reach = jnp.where((progress.shortfall > 0) & (height > 0), -jnp.log(height), 0)
         return Probe((tilt, shift), jnp.where(unsure, 0, _global_step(progress)), found, reach)
 

@@ -1,17 +1,16 @@
-"""The solver of the Cressie-Read family. `density.py` defines its terms."""
+"""The search for the worst case in a Cressie-Read ball. `density.py` defines its terms."""
 
 import functools
 import math
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from wcgibbs._backend.map_reduce import map_reduce
-from wcgibbs._backend.placement import total
-from wcgibbs._backend.reductions import MAX, SUM
+from wcgibbs._backend.reductions import SUM
 from wcgibbs._core.atoms import Atoms
-from wcgibbs._core.logspace import finite_or_zero, safe_log
+from wcgibbs._core.logspace import finite_or_zero
 from wcgibbs._core.pytree import select
 from wcgibbs._solve.binning import Binned
 from wcgibbs._solve.grids import around_mean, below_top
@@ -19,13 +18,15 @@ from wcgibbs._solve.regimes import Solution, Span
 from wcgibbs._solve.search import Root
 from wcgibbs._solve.summary import summarize
 from wcgibbs._solve.sweep import FindRoot, roots_by_binning
+from wcgibbs.balls._power import dual
+from wcgibbs.balls._power.binned import unbinned
 from wcgibbs.balls._power.density import Base, Position
 from wcgibbs.balls._smooth import Candidate, Smooth, misses, tolerance_of
 
-_NEAR_BASE = 64.0
+_NEAR_BASE = 64.0  # The base at the loss that stands in for the largest, in a second search.
 _STEP_NEAR_POLE = 8.0  # In log t. A longer step could land so near the pole that the sums overflow.
 _BLUR = 1e-4  # The largest rounding error of a cutoff, relative to the risk, that is trusted.
-_OFF_CENTRE = 1.0  # A log-mass beyond this costs the divergence its digits.
+_MAX_LOG_MASS = 1.0  # A density further than this from mass 1 gives a divergence with few digits.
 
 
 class Power(Smooth):
@@ -46,11 +47,6 @@ class Power(Smooth):
         return self._k < 1
 
     @property
-    def _can_pin(self) -> bool:
-        """Whether the density is infinitely steep somewhere: at a pole, or at the cutoff."""
-        return not 1 < self._k <= 2
-
-    @property
     def _longest_step(self) -> float:
         return _STEP_NEAR_POLE if self._k < 1 else jnp.inf
 
@@ -67,7 +63,10 @@ class Power(Smooth):
         return self._unit * jnp.expm1((k - 1) * top_surprisal) / (k * (k - 1))
 
     def _start(self, atoms: Atoms, span: Span, radius: Array) -> tuple[Array, Position]:
-        """The top's density if the loss is normal, capped by what the top atoms alone allow."""
+        """Guesses the density at the largest loss as if the loss were normal.
+
+        The guess is capped by the density at which the top atoms alone would spend the radius.
+        """
         summary, k, m, divergence = span.summary, self._k, self._m, radius / self._unit
         height = summary.top - summary.mean
         normal = m * jnp.log1p(jnp.sqrt(2 * divergence / summary.variance) * height / m)
@@ -81,7 +80,7 @@ class Power(Smooth):
             0, jnp.logaddexp((log_allowance + math.log(2)) / 2 if k <= 2 else far, far)
         )
         log_peak = jnp.fmin(jnp.fmin(normal, cap), self._highest_peak(span))
-        if k < 1:
+        if k < 1:  # Start no nearer to the pole than the end of the path.
             log_peak = jnp.minimum(log_peak, 1.75 * m * math.log(jnp.finfo(radius.dtype).eps))
         t = -m * jnp.expm1(-log_peak / m) / height
         return t, Position(t, log_peak, jnp.zeros_like(t), summary.top, t * jnp.nan)
@@ -90,15 +89,16 @@ class Power(Smooth):
         root = super()._find_root(atoms, span, radius)
         if self._k > 1:
             root = self._from_nearer_top(atoms, span, radius, root)
-        if not self._can_pin:
+        if not dual.can_pin(self._k):
             return root
-        return root._replace(point=self._pinned(atoms, span, radius, root.point))
+        found = dual.pinned(self._k, self._unit, atoms, span.summary, radius, root.point)
+        return root._replace(point=found)
 
     def _from_nearer_top(self, atoms: Atoms, span: Span, radius: Array, root: Root) -> Root:
         """Searches again, with t measured at a loss near the cutoff in place of the largest loss.
 
-        With a light outlier, the floats of t are too coarse to place a cutoff that
-        lies far below the largest loss.
+        If the largest loss is an outlier with little mass, the cutoff lies far below it, and the
+        floats of t are too coarse to place it.
         """
         position, m = root.point.position, self._m
         # The new top's base: well above 1, and above any rounding error in the cutoff.
@@ -118,52 +118,13 @@ class Power(Smooth):
         sound = found.sound & (placed | ~misses(found, radius, 2))
         return root._replace(point=found._replace(sound=sound))
 
-    def _pinned(self, atoms: Atoms, span: Span, radius: Array, near: Candidate) -> Candidate:
-        """Completes a search that ended with the cutoff or the pole within rounding of a loss.
-
-        The density is so steep there that no float of t gives that loss its right weight. The dual
-        gives all the other weights, and the pinned loss takes the mass that is left.
-        """
-        position, m, summary = near.position, self._m, span.summary
-        eps = jnp.finfo(radius.dtype).eps
-        if self._k < 1:
-            pin, pinned = summary.top, near.last & (radius > near.spent)
-        else:
-
-            def not_cut_off(atoms: Atoms) -> list[Array]:
-                losses = atoms.losses * summary.inverse_scale
-                kept = position.base(losses, m).value > -16 * eps * position.top_base(m)
-                return [atoms.only_live(jnp.where(kept, -losses, -jnp.inf), -jnp.inf)]
-
-            pin = -map_reduce(not_cut_off, atoms, [MAX], atoms.axis_name)[0]
-            at_cutoff = position.base(pin, m).value < eps**0.25
-            pinned = misses(near, radius, 2) & at_cutoff & near.sound
-        completed = near._replace(
-            position=position._replace(pin=pin),
-            risk=near.risk + self._rise(near, radius),
-            beta=near.beta * jnp.exp(-self._log_growth(near, radius) / m),
-            spent=radius,
-            last=False,
-        )
-        return select(pinned, completed, near)
-
-    def _log_growth(self, near: Candidate, radius: Array) -> Array:
-        """The log of the factor by which the dual's norm term grows from `near` to `radius`."""
-        k = self._k
-        step = (k - 1) * (radius - near.spent) / (self._unit + k * (k - 1) * near.spent)
-        return jnp.log1p(k * step) / k if k else step
-
-    def _rise(self, near: Candidate, radius: Array) -> Array:
-        k = self._k
-        above_cutoff = near.beta * (self._unit + k * (k - 1) * near.spent) * self._m
-        return above_cutoff * jnp.expm1(self._log_growth(near, radius))
-
     def _candidate(self, atoms: Atoms, span: Span, t: Array, previous: Position) -> Candidate:
+        """One pass, with the density's height predicted. The sums are then rescaled to mass 1."""
         summary, k, m, eps = span.summary, self._k, self._m, jnp.finfo(t.dtype).eps
         predicted = previous.log_peak * (t / previous.t) ** previous.elasticity
         highest = self._highest_peak(span)
         position = previous._replace(t=t, log_peak=jnp.fmin(predicted, highest))
-        # Tied to t, or XLA hoists the scaled losses out of the search's loop and stores them all.
+        # A false dependence on t stops XLA from storing the scaled losses outside the loop.
         inverse_scale = jnp.where(t < 0, 0, summary.inverse_scale)
 
         def terms(atoms: Atoms) -> list[Array]:
@@ -175,6 +136,8 @@ class Power(Smooth):
             return [*moved, bend, bend * base.rise, bend * base.rise * base.rise]
 
         sums = map_reduce(terms, atoms, [SUM] * 5, atoms.axis_name)
+        # The mass less 1, the divergence before rescaling, and three moments of the rise under the
+        # density's derivative, from which the slopes in t follow.
         surplus, raw, b0, b1, b2 = (value * (1 / summary.mass) for value in sums)
 
         # The sums are of a density whose mass is not quite 1. Its base is `scale` times too large.
@@ -183,14 +146,14 @@ class Power(Smooth):
         # The guard of a cutoff also keeps XLA from rewriting log(exp(x)), whose rounding counts.
         correction = Base(jnp.expm1(log_mass / m), scale, has_cutoff=True).generator(k)
         per_mass = self._unit / (mass * scale)
-        score = (k * raw + surplus) / mass  # The mean of `m * rise`.
+        score = (k * raw + surplus) / mass  # The worst case's mean of `m * rise`.
         lean = score / m
         # Raising log t by 1 lowers every base by the top's base, up to a common factor.
         pace = m * position.top_base(m)
         growth = pace * m * (b2 - lean * (2 * b1 - lean * b0)) / (1 + lean) * per_mass
         log_peak = jnp.clip(position.log_peak - log_mass, 0, highest)
         elasticity = jnp.fmax((pace * b0 / mass - m) / log_peak, 0)
-        centred = abs(log_mass) <= _OFF_CENTRE
+        normalised = abs(log_mass) <= _MAX_LOG_MASS
         noise = 8 * eps * (raw + correction + jnp.sqrt(abs(raw))) * per_mass
         centre, remainder = position.centre(m)
         # A density that needs a higher peak than the base can hold spends more than any radius.
@@ -209,7 +172,7 @@ class Power(Smooth):
             spent=jnp.where(beyond, jnp.inf, spent),
             growth=growth,
             noise=jnp.where(
-                centred | beyond | ~jnp.isfinite(log_mass), finite_or_zero(noise), jnp.inf
+                normalised | beyond | ~jnp.isfinite(log_mass), finite_or_zero(noise), jnp.inf
             ),
             last=(k < 1) & (position.top_base(m) <= eps**1.5),
         )
@@ -232,63 +195,27 @@ class Power(Smooth):
         change = jnp.maximum(abs(step), abs(shortfall) / near.spent)
         return moved, change * change <= tolerance_of(step) / 4
 
-    def _shifted(self, atoms: Atoms, position: Position, shifts: Array) -> tuple[Base, Array]:
-        """The base with the cutoff moved by the one multiplier, and how far the cutoff moved.
-
-        A pinned cutoff moves with its loss instead.
-        """
-        m, losses = self._m, atoms.only_live(atoms.losses, position.top)
-        drop, carried = shifts[0] * jnp.minimum(position.top_base(m), 1), jnp.zeros_like(position.t)
-        if self._can_pin:
-            on_pin, fixed = losses == position.pin, lax.stop_gradient(losses)
-            shares = lax.stop_gradient(jnp.exp(atoms.given(on_pin)[0]))
-            carried = total(shares * jnp.where(on_pin, losses - fixed, 0), atoms.axis_name)
-            losses = jnp.where(on_pin, fixed, losses - carried)
-            drop = jnp.where(jnp.isnan(position.pin), drop, 0)
-        base = position.base(losses, m)
-        base = base._replace(rise=base.rise - drop, value=base.value - drop)
-        return base, carried + m / position.slope(m) * drop
-
-    def _log_factors(self, atoms: Atoms, radius: Array, base: Base) -> tuple[Array, Array]:
-        """The logs of `(1 + k (k - 1) divergence) ** (1 / k)` and of the base's `k m`-norm."""
-        k, m, divergence = self._k, self._m, radius / self._unit
-
-        def mean(values: Array) -> Array:
-            return total(jnp.exp(atoms.log_masses()) * values, atoms.axis_name)
-
-        if k == 0:
-            return -divergence, mean(base.log())
-        log_norm = jnp.log1p(mean(base.power(k * m)[1])) / (k * m)
-        return jnp.log1p(k * (k - 1) * divergence) / k, log_norm
+    def _rise(self, near: Candidate, radius: Array) -> Array:
+        return dual.extend(self._k, self._unit, near, radius)[0]
 
     def _dual(self, atoms: Atoms, radius: Array, position: Position, shifts: Array) -> Array:
-        """`cutoff + (1 + k (k - 1) divergence) ** (1 / k) * norm(loss - cutoff)`, of order k m."""
-        base, moved = self._shifted(atoms, position, shifts)
-        log_factor, log_norm = self._log_factors(atoms, radius, base)
-        return moved + self._m / position.slope(self._m) * jnp.expm1(log_factor + log_norm)
+        return dual.objective(self._k, atoms, radius / self._unit, position, shifts[0])
 
     def _log_weights_at(
         self, atoms: Atoms, radius: Array, position: Position, shifts: Array
     ) -> Array:
-        base, _ = self._shifted(atoms, position, shifts)
-        log_weights = atoms.log_masses() + base.above_cutoff(self._m * base.log(), -jnp.inf)
-        if not self._can_pin:
-            return log_weights
-        # Scaled as the dual's gradient is, so that what they lack of 1 belongs to the pinned loss.
-        log_factor, log_norm = self._log_factors(atoms, radius, base)
-        log_weights += log_factor - self._m * log_norm
-        on_pin = atoms.losses == position.pin
-        others = atoms.log_total(jnp.where(on_pin, -jnp.inf, log_weights))
-        left = safe_log(jnp.maximum(-jnp.expm1(others), 0)) + atoms.given(on_pin)[0]
-        if self._k > 1:  # The density is least at the cutoff, so anything above 1 is rounding.
-            left = jnp.minimum(left, atoms.log_masses())
-        return jnp.where(on_pin, left, log_weights)
+        return dual.log_weights(self._k, atoms, radius / self._unit, position, shifts[0])
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
         def on_bins(binned: Binned) -> FindRoot:
             small = self._prepare(binned.atoms, summarize(binned.atoms))
-            return lambda radius: self._unbinned(
-                binned, span, small, self._find_root(binned.atoms, small, radius)
+            return lambda radius: unbinned(
+                self._k,
+                self._unit,
+                binned,
+                span,
+                small,
+                self._find_root(binned.atoms, small, radius),
             )
 
         # A cutoff is a kink, which needs narrow bins wherever it may fall. Past a power of 2 the
@@ -298,39 +225,3 @@ class Power(Smooth):
             atoms, span, radii, grid, lambda radius: self._find_root(atoms, span, radius), on_bins
         )
         return self._conclude(span, radii, roots)
-
-    def _unbinned(self, binned: Binned, span: Span, small: Span, root: Root) -> Root:
-        """A root for the binned atoms in the true atoms' units, found only if it holds for them."""
-        k, m, found, scale = self._k, self._m, root.point, small.summary.inverse_scale
-        edges = (found.position.base(x * scale, m).value for x in (binned.low, binned.high))
-        low, high = tuple(edges)[:: 1 if m > 0 else -1]
-        order, divergence = k * m, found.spent / self._unit
-
-        def error(exponent: float, fourth: float, at_kink: float) -> Array:
-            """Of the mean of a multiple of `base ** exponent`, given its fourth derivative at 1."""
-            peak = _raised(high if exponent > 0 else low, exponent)
-            bound = abs(fourth) * ((high - low) / low) ** 4 * peak
-            if k > 1:
-                # Fitted to the two-point rule's largest error on (x - a)+ ** exponent, over a.
-                factor = max(at_kink * 700 * math.exp(-2 * exponent), abs(fourth))
-                kink = factor * _raised(jnp.maximum(high, high - low), exponent)
-                bound = jnp.where(high > 0, jnp.where(low > 0, jnp.minimum(bound, kink), kink), 0)
-            return binned.error(jnp.exp(binned.log_mass) * bound)
-
-        in_divergence = error(order, m**3 * (order - 2) * (order - 3), m / k if k > 1 else 0)
-        in_mass = error(m, m * (m - 1) * (m - 2) * (m - 3), 1) * abs(m + k * divergence)
-        # The mass moves the root, and so beta; the risk is stationary in it.
-        accurate = jnp.maximum(in_divergence, in_mass / 10) <= binned.tolerance * divergence
-        on_top = found.position.top == small.summary.top
-        top = jnp.where(on_top, span.summary.top, binned.origin + found.position.top / scale)
-        moved = found._replace(
-            position=found.position._replace(t=found.position.t * scale, top=top),
-            risk=binned.origin + found.risk / scale,
-            beta=found.beta / scale,
-        )
-        return Root(moved, root.steps, root.found & accurate & jnp.isnan(found.position.pin))
-
-
-def _raised(base: Array, exponent: float) -> Array:
-    """`base ** exponent`, which XLA on CPU would not vectorise."""
-    return jnp.exp(exponent * jnp.log(base)) if exponent else jnp.ones_like(base)

@@ -14,13 +14,13 @@ from wcgibbs._core.floats import bounded
 
 
 class Position(NamedTuple):
-    """A density on scaled losses. Its shape depends on `t` alone, and its height on `log_peak`."""
+    """A density of the scaled losses. `t` sets its shape, and `log_peak` its height."""
 
     t: Array  # The slope of the log-density at the top.
     log_peak: Array  # The log-density at the top.
     elasticity: Array  # d log(log_peak) / d log t at a constant mass, to predict the next one.
-    top: Array
-    pin: Array  # The loss that the cutoff or the pole lies on, or NaN. See `Power._pinned`.
+    top: Array  # The loss at which those two are measured; usually the largest.
+    pin: Array  # The loss that the cutoff or the pole lies on, or NaN. See `dual.py`.
 
     def top_base(self, m: float) -> Array:
         return jnp.exp(self.log_peak / m)
@@ -29,7 +29,7 @@ class Position(NamedTuple):
         return self.t * self.top_base(m)
 
     def centre(self, m: float) -> tuple[Array, Array]:
-        """As a sum of two floats, since the losses may have an offset or an outlier."""
+        """The centre as a sum of two floats, since the losses may have an offset or an outlier."""
         depth = -m * jnp.expm1(-self.log_peak / m) / self.t
         rounded = self.top - depth
         return rounded, (self.top - rounded) - depth
@@ -38,14 +38,14 @@ class Position(NamedTuple):
         (centre, remainder), rate = self.centre(m), self.slope(m) / abs(m)
         rise = rate * ((losses - centre) - remainder)
         if m > 0:
-            # XLA on GPU would store the result of `bounded` whole (jax 0.11.2).
+            # Not `bounded`, whose result XLA on GPU would store for every atom (jax 0.11.2).
             rise = jnp.maximum(rise, -float(jnp.finfo(rise.dtype).max) / 4)
             return Base(rise, 1 + rise, True)
         return Base(-bounded(rise), self.top_base(m) - bounded(rate * (losses - self.top)), False)
 
 
 class Base(NamedTuple):
-    """Both forms have their own digits: one is small at the centre, and the other at a pole."""
+    """The base in two forms: `rise` is exact near the centre, and `value` near a pole."""
 
     rise: Array
     value: Array
@@ -60,7 +60,7 @@ class Base(NamedTuple):
         return 1 / self.above_cutoff(self.value, 1)
 
     def log(self) -> Array:
-        """With the digits that `1 + rise` rounded off. It is 0 below the cutoff."""
+        """The log of the base, with the digits that `1 + rise` lost. It is 0 below the cutoff."""
         safe = self.above_cutoff(self.value, 1)
         rounded_off = (self.rise - (safe - 1)) * self.reciprocal()
         return jnp.log(safe) + jnp.where(abs(self.rise) < 0.5, rounded_off, 0)

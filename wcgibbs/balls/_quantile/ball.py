@@ -1,6 +1,6 @@
-"""CVaR and total variation. Both keep a share of the mass from the top down, to a *threshold*.
+"""CVaR and total variation. Both keep the largest losses, down to a *threshold*, and drop the rest.
 
-With the threshold's atoms known, the weights are a plain formula, which is what is differentiated.
+Only the threshold is searched for. Given it, the weights are a formula that JAX differentiates.
 """
 
 from typing import Any
@@ -23,11 +23,12 @@ from wcgibbs.balls._ball import Ball, MayReachUnseen
 from wcgibbs.balls._quantile.radix import find_cuts
 from wcgibbs.balls._quantile.selection import Share, find_cut, masses_in
 
-_LEAST_LOG_SHARE = -60.0  # A sweep adds linear masses, which smaller shares would underflow.
+_LEAST_LOG_SHARE = -60.0  # A sweep adds masses, not their logs, so a smaller share would underflow.
 
 
 class _Quantile(Ball):
     def _share(self, radius: Array) -> Share:
+        """How much of the reference's mass is kept."""
         raise NotImplementedError
 
     def _combine(self, radius: Array, kept: Array, top: Array) -> Array:
@@ -35,6 +36,7 @@ class _Quantile(Ball):
         raise NotImplementedError
 
     def _beta(self, risk: Array, top: Array, threshold: Array) -> Array:
+        """The risk's slope in the radius."""
         raise NotImplementedError
 
     def _find_cut(self, atoms: Atoms, span: Span, radius: Array) -> Root:
@@ -82,7 +84,7 @@ class _Quantile(Ball):
         )
 
     def _weights(self, atoms: Atoms, radius: Array, solution: Solution) -> tuple[Array, ...]:
-        """The worst case, and the reference given its top loss and given the threshold."""
+        """The worst case; the reference on its largest loss; and the same on the threshold."""
         threshold, log_shares = solution.point, atoms.log_shares()
         sides = atoms.losses > threshold, atoms.losses == threshold, atoms.losses < threshold
         top, at = (jnp.exp(atoms.given(x)[0]) for x in (atoms.on_top(), sides[1]))
@@ -118,7 +120,7 @@ class _Quantile(Ball):
 
 
 def _status(span: Span, radius: Array) -> Array:
-    """But for saturation. The threshold tells that, and so saves the pass that finds the limit."""
+    """The status, leaving out saturation. The threshold shows that without a further pass."""
     unknown = jnp.full_like(span.summary.top, jnp.nan)
     return classify(span._replace(limit=unknown), radius)
 

@@ -1,8 +1,8 @@
-"""The cuts of many shares at once, by narrowing their thresholds one byte at a time.
+"""Radix selection: finds many thresholds at once, one byte of their floats at a time.
 
-A *node* is a run of floats that share their leading bytes and hold some share's threshold. A pass
-sums the atoms of every node by their next byte, and each share moves to one of those bins. The
-first pass has no nodes yet, and takes two bytes.
+A *node* is a range of floats that share their leading bytes, and that holds some threshold. A pass
+makes a histogram of each node's atoms by their next byte. Each threshold then lies in one of those
+bins, which becomes its node. The first pass has no nodes yet, and takes two bytes.
 """
 
 import functools
@@ -24,11 +24,11 @@ _FAN = 2**_BITS
 
 
 class _Descent(NamedTuple):
-    """One entry a share."""
+    """What is known of the thresholds so far. Each array has one entry for each share."""
 
     prefix: Array  # The threshold's leading bytes.
-    above: Array  # The mass above its node,
-    first: Array  # and the sum there of scaled losses less the origin.
+    above: Array  # The mass above its node.
+    first: Array  # The first moment of that mass, in scaled losses less the origin.
 
     def children(self) -> Array:
         return self.prefix[:, None] << _BITS | jnp.arange(_FAN, dtype=self.prefix.dtype)[None, :]
@@ -52,7 +52,7 @@ def find_cuts(atoms: Atoms, summary: Summary, kept: Array) -> Cut:
     first_shift = bits - 2 * _BITS
 
     def floor_of(prefixes: Array, shift: int) -> Array:
-        """A bin's lower edge. Summed from there, losses are too small to drift."""
+        """A bin's lower edge. Losses measured from it are small, so their sum rounds little."""
         return jnp.fmax(from_ordinal(prefixes << shift, dtype), bottom) * summary.inverse_scale
 
     def place(routes: list[Array], losses: Array) -> tuple[Array, Array]:

@@ -1,4 +1,8 @@
-"""The loss that cuts off a given share of the mass, by secant steps on the mass above a pivot."""
+"""Finds a weighted quantile without sorting: the threshold that keeps a given share of the mass.
+
+Each pass measures the mass above a trial loss, the *pivot*, and a secant step gives the next pivot.
+The search counts from the nearer end of the losses, so it works on them times a `sign` of 1 or -1.
+"""
 
 import math
 from typing import NamedTuple
@@ -19,13 +23,13 @@ _PLENTY = 20.0  # The log of a multiple of the share, past which a mass need not
 
 
 class Share(NamedTuple):
-    """The mass to keep, and the mass to drop. Each has its own digits."""
+    """The mass to keep and the mass to drop. Both are held, as either can be too small to infer."""
 
     log_kept: Array
     dropped: Array
 
     def tied(self, above: Array, at: Array, below: Array) -> Array:
-        """How much is kept of the atoms at the threshold. All is in units of the kept mass."""
+        """The mass that is kept at the threshold. All masses are in units of the kept mass."""
         most = self.dropped < 0.5
         dropped = self.dropped * jnp.exp(-jnp.where(most, self.log_kept, 0))
         return jnp.where(most, at - (dropped - below), 1 - above)
@@ -42,14 +46,14 @@ class _Search(NamedTuple):
     low: Array
     high: Array
     pivot: Array
-    slope: Array  # Of the log-mass above a pivot, in scaled losses.
+    slope: Array  # The slope of the log of the mass above a pivot, as the pivot moves.
     last_pivot: Array
     last_mass: Array
     steps: Array
 
 
 def masses_in(atoms: Atoms, log_unit: Array) -> Array:
-    """Masses in units of a share that may be tiny, so that the atoms that count keep theirs."""
+    """The masses in units of `exp(log_unit)`, which may be tiny. Far larger ones are capped."""
     if atoms.weights is not None:
         return jnp.minimum(atoms.tilted(jnp.zeros_like(log_unit), log_unit), math.exp(_PLENTY))
     return atoms.only_live(jnp.exp(jnp.minimum(atoms.log_masses() - log_unit, _PLENTY)))
@@ -61,7 +65,7 @@ def find_cut(atoms: Atoms, summary: Summary, share: Share, needed: Array) -> Roo
     log_share = jnp.where(sign < 0, jnp.log(share.dropped), share.log_kept)
 
     def start(summary: Summary) -> tuple[Array, Array]:
-        """The quantile of a logistic law, and the slope in its tail."""
+        """A first pivot and slope, as if the loss had a logistic law."""
         spread = 0.55 * jnp.sqrt(summary.variance)
         pivot = sign * summary.mean + spread * (jnp.log1p(-jnp.exp(log_share)) - log_share)
         return pivot / summary.inverse_scale, -summary.inverse_scale / spread
@@ -107,7 +111,7 @@ def _search(
 
     def advance(search: _Search) -> _Search:
         pivot = jnp.fmin(jnp.fmax(search.pivot, search.low), search.high)
-        # Tied to the loop, or XLA hoists the signed losses out of it and stores them all.
+        # A false dependence on the loop stops XLA from storing the signed losses outside it.
         own_sign = jnp.where(search.steps < 0, 0, sign)
 
         def terms(atoms: Atoms) -> list[Array]:
@@ -133,7 +137,7 @@ def _search(
         proposal = pivot + jnp.log(need / mass) / slope
         miss, last_miss = abs(mass - need), abs(search.last_mass - need)
         stalling = (miss > last_miss / 2) & (miss > _STEADY * typical / 4)
-        # A bracket that is open far to one side is no place to bisect: step further instead.
+        # The far end of the bracket may be an outlier, so a longer step does better than bisection.
         middle = low / 2 + high / 2
         near_half = jnp.where(lower, middle, low), jnp.where(lower, high, middle)
         proposal = jnp.where(
@@ -155,6 +159,7 @@ def _search(
 
 
 def _kept_mean(atoms: Atoms, summary: Summary, share: Share, threshold: Array) -> Array:
+    """The mean scaled loss of the mass that is kept."""
     log_unit, need = _measured(atoms, summary, share.log_kept)
     origin = summary.origin
 

@@ -28,6 +28,8 @@ from wcgibbs.balls._smooth import misses
 
 
 class WithinRows(Partitioned):
+    """Each row's candidates form a group."""
+
     def _by_group(self, rows: Grouped, terms: GroupTerms, how: Reducer) -> list[Array]:
         values = terms(rows.whole())
         if how is SUM:

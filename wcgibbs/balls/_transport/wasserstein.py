@@ -24,7 +24,7 @@ _MAX_STEPS = 200  # A step about halves the number of moves on which the two pla
 
 
 class _Plan(NamedTuple):
-    """One entry a row."""
+    """For each row: the candidate that it moves to, and that move's loss and cost."""
 
     choice: Array
     loss: Array
@@ -32,6 +32,8 @@ class _Plan(NamedTuple):
 
 
 class _Options(NamedTuple):
+    """The tables of losses and costs, with a row for each row and a column for each candidate."""
+
     atoms: Atoms
     costs: Array
 
@@ -55,14 +57,15 @@ class _Options(NamedTuple):
         return self.plan(cheap), self.plan(costly)
 
     def best(self, worth: Array, tie_break: Array | None = None) -> _Plan:
+        """The plan in which each row takes its candidate of largest worth."""
         worth = self.atoms.only_live(worth, -jnp.inf)
         if tie_break is not None:
             worth = jnp.where(worth == worth.max(-1, keepdims=True), tie_break, -jnp.inf)
         return self.plan(lax.argmax(worth, worth.ndim - 1, jnp.int32)[..., None])
 
     def mix(self, cheap: _Plan, costly: _Plan, radius: Array) -> tuple[Array, Array, Array]:
-        """The costly plan's share that spends `radius`, the risk, and the price."""
-        # Row by row, since the plans agree on most rows and their totals on most digits.
+        """Mixes the plans to spend `radius`. Returns the costly one's share, the risk and beta."""
+        # Subtract row by row: the plans agree on most rows, so their totals would cancel.
         gain, extra = self.mean(costly.loss - cheap.loss), self.mean(costly.cost - cheap.cost)
         distinct = extra > 0
         per_extra = jnp.where(distinct, 1 / jnp.where(distinct, extra, 1), 0)
@@ -72,7 +75,7 @@ class _Options(NamedTuple):
 
 
 class Wasserstein(Ball):
-    """Each live pair comes with its row's log-weight."""
+    """Its atoms are the allowed (row, candidate) pairs, each with the log-weight of its row."""
 
     costs: Array
 
