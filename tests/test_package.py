@@ -1,7 +1,9 @@
 """The public surface, its documentation, the plots and the demo."""
 
+import ast
 import inspect
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -139,6 +141,34 @@ def test_the_examples_run_and_print_what_they_say(page, capsys, tmp_path, monkey
         for promised in re.findall(r"# prints: (.*)", block):
             assert promised in printed
     pyplot.close("all")
+
+
+def test_the_readme_commands_print_what_it_shows(tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    commands, shown = re.search(r"```sh\n(.*?)```\s*```text\n(.*?)```", readme, re.DOTALL).groups()
+    assert readme.count("```text") == 1
+    _install, _, commands = commands.partition("\n")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    printed = subprocess.check_output(
+        ["bash", "-ec", commands], cwd=tmp_path, env={**os.environ, "PATH": path}, text=True
+    )
+    for sentence in re.split(r"(?<=\.) ", " ".join(shown.split())):
+        assert sentence in " ".join(printed.split())
+
+
+def test_only_the_balls_know_a_balls_type():
+    """Other code reads the traits of `Ball`. The command names the balls only to build them."""
+    kinds = set(wg.balls.__all__) - {"Ball"}
+    for path in (ROOT / "wcgibbs").rglob("*.py"):
+        if "balls" in path.parts[len(ROOT.parts) :]:
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_check = isinstance(node, ast.Call) and ast.unparse(node.func).startswith("is")
+            if is_check or isinstance(node, ast.Compare | ast.MatchClass):
+                assert not kinds & set(re.findall(r"\w+", ast.unparse(node))), (path, node.lineno)
+            if isinstance(node, ast.ImportFrom) and node.module == "wcgibbs.balls":
+                allowed = kinds if "_cli" in path.parts else {"KL"}  # KL is the default.
+                assert kinds & {name.name for name in node.names} <= allowed, path
 
 
 def test_importing_touches_no_device_setting_or_extra():

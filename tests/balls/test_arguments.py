@@ -6,14 +6,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 
 import wcgibbs as wg
-from tests.balls.oracles import KINDS, SIZE, Scaled, expected
+from tests.balls.oracles import KINDS, SIZE, Scaled, Tail, expected
 from tests.balls.test_contract import LOSSES, MASSES
 from tests.oracle import close
 from wcgibbs import balls
 
 HEAVY = wg.Measure.counting(LOSSES)
+
+
+class Bare(balls.Ball):
+    pass
+
+
+class Convex(balls.Distortion):
+    def distort(self, share, gamma):
+        return share ** (1 + gamma)
 
 
 class Unnormalised(balls.FDivergence):
@@ -36,6 +46,7 @@ class Unnormalised(balls.FDivergence):
         (lambda: wg.worst_case_risk(LOSSES, 0.1, ball=balls.Moments([0], 0)), "ball.features"),
         (lambda: balls.Moments(np.ones((3, 2)), [0, 0, 0]), r"targets must .* \(2,\)"),
         (lambda: wg.worst_case_risk(LOSSES, 0.1, ball=Unnormalised()), "slope of 1"),
+        (lambda: wg.worst_case_risk(LOSSES, 0.1, ball=Bare()), "subclass balls.FDivergence or"),
     ],
 )
 def test_refusals(call, message):
@@ -46,6 +57,27 @@ def test_refusals(call, message):
 def test_a_traced_mass_other_than_one_is_infeasible():
     solve = jax.jit(lambda m: wg.worst_case(m, LOSSES, 0.1, ball=balls.CVaR()).status)
     assert solve(HEAVY) == wg.Status.INFEASIBLE
+
+
+def test_a_distortion_that_is_not_concave_is_refused():
+    with pytest.raises(RuntimeError, match="must be concave"):
+        wg.worst_case(wg.Measure.empirical(LOSSES), LOSSES, 0.5, ball=Convex()).check()
+
+
+def test_wang_shifts_a_normal_loss_by_gamma_deviations():
+    """On so many losses, a weight is a difference far below the rounding of its two terms."""
+    losses = special.ndtri((np.arange(10**5) + 0.5) / 10**5).astype(np.float32)
+    solve = jax.jit(jax.value_and_grad(lambda x: wg.worst_case_risk(x, 0.5, ball=balls.Wang())))
+    risk, weights = solve(losses)
+    close(risk, 0.5, 1e-4)
+    close(weights[1000:-1000] * 1e5, np.exp(0.5 * losses - 0.125)[1000:-1000], 1e-3)
+
+
+def test_the_radius_that_reaches_the_largest_loss():
+    data = wg.Measure.empirical(LOSSES)
+    close(wg.breaking_gamma(data, LOSSES, LOSSES.max(), ball=Tail(1.0)), np.log(SIZE), 1e-5)
+    for ball in (balls.Wang(), balls.ReverseKL()):
+        assert wg.breaking_gamma(data, LOSSES, LOSSES.max(), ball=ball) == np.inf
 
 
 def test_balls_are_values():
@@ -66,6 +98,7 @@ def test_group_risks_by_lane_and_ball():
 
 def test_strict_promotion_and_the_transfer_guard():
     names = ["KL", "CressieRead(1.5)", "TotalVariation", "FDivergence", "WithinGroups", "Moments"]
+    names += ["Wang", "CressieRead(3)", "ReverseKL"]
     given = jax.device_put(([KINDS[name].make(SIZE) for name in names], LOSSES, MASSES, 0.1))
 
     def everything(every, losses, masses, gamma):

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import special
 
 import wcgibbs as wg
-from tests.balls.oracles import KINDS, SIZE, expected, pad
+from tests.balls.oracles import KINDS, SIZE, crossing, expected, float32_by_default, pad
 from tests.oracle import close, finite_difference
 from wcgibbs import Status
 
@@ -27,6 +27,7 @@ SOLVERS = [
     "Wang",
 ]
 FAMILIES = ["ChiSquare", "CVaR", "FDivergence", "WithinGroups", "Moments", "Wang", "Distortion"]
+DROPPING = ["KL", "ChiSquare", "CVaR", "TotalVariation", "WithinGroups", "Distortion"]
 STATUSES = {"interior": Status.CONVERGED, **{s.name.lower(): s for s in Status}}
 RNG = np.random.default_rng(0)
 LOSSES = np.round(RNG.normal(size=SIZE) * 64) / 64  # Exact in float32, after an offset too.
@@ -39,11 +40,12 @@ def solve(ball, losses, masses, gamma):
     return wg.worst_case(wg.Measure.empirical(losses, masses), losses, gamma, ball=ball)
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=crossing(KINDS, *SOLVERS))
 def name(request):
     return request.param
 
 
+@float32_by_default
 def test_reference_cases(name, dtype):
     for case in KINDS[name].cases:
         if dtype == "float32" and case["name"] == "big_offset":
@@ -95,7 +97,8 @@ def test_an_atom_with_no_mass_changes_nothing(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["KL", "ChiSquare", "CressieRead(3)", "CVaR", "TotalVariation", "WithinGroups"]
+    "name",
+    crossing(["CressieRead(3)", *DROPPING], *DROPPING),
 )
 def test_an_atom_that_the_worst_case_drops_changes_nothing(name):
     for extreme in (-1e4, -1e9, -1e30, -3e38):
@@ -128,7 +131,7 @@ def test_regimes_and_failures(name):
         assert np.isnan([worst.risk, worst.beta, worst.kl, *worst.measure.log_weights]).all()
 
 
-@pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.parametrize("name", crossing(SOLVERS, "ChiSquare", "CVaR", "Wang"))
 def test_derivatives_to_second_order_inside_a_scan(x64, name):
     """In the losses, the weights and the radius, at an interior point and at both ends."""
     ball = KINDS[name].make(SIZE)
@@ -162,7 +165,7 @@ def test_derivatives_to_second_order_inside_a_scan(x64, name):
     close([gradient[:4].sum(), *gradient[4:]], [1, *np.zeros(len(point) - 4)], atol=1e-9)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", crossing(FAMILIES, "FDivergence"))
 def test_the_weights_beta_and_the_inverse_have_derivatives(x64, name):
     def outputs(ball, x):
         reference = wg.Measure.empirical(x[:SIZE], x[SIZE:-2])
@@ -204,11 +207,16 @@ def test_the_weights_beta_and_the_inverse_have_derivatives(x64, name):
 
 @pytest.mark.parametrize(
     ("name", "how"),
-    [
-        *((name, "explicit mesh") for name in FAMILIES),
-        *((name, "shard_map") for name in FAMILIES[1::2]),
-        *((name, "named vmap") for name in FAMILIES[::2]),
-    ],
+    crossing(
+        [
+            *((name, "explicit mesh") for name in FAMILIES),
+            *((name, "shard_map") for name in FAMILIES[1::2]),
+            *((name, "named vmap") for name in FAMILIES[::2]),
+        ],
+        ("CVaR", "explicit mesh"),
+        ("Wang", "shard_map"),
+        ("ChiSquare", "named vmap"),
+    ),
 )
 def test_lanes_masks_and_shards(name, how):
     ball = KINDS[name].make(SIZE)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import wcgibbs as wg
-from tests.balls.oracles import KINDS, expected, within_groups
+from tests.balls.oracles import KINDS, crossing, expected, float32_by_default, within_groups
 from tests.oracle import close, numpy_worst_case, shaped_losses
 from wcgibbs._backend import tuning
 from wcgibbs._solve import sweep
@@ -36,7 +36,7 @@ def problems():
     yield "far below", np.append(shaped_losses("logistic", SIZE - 1), np.float32(-1e9))
 
 
-@pytest.mark.parametrize("name", RADII)
+@pytest.mark.parametrize("name", crossing(RADII, "ChiSquare", "CVaR"))
 def test_sweeps_equal_single_solves_and_the_oracle(name):
     ball, gammas = KINDS[name].make(SIZE), np.geomspace(1e-3, RADII[name], 6, dtype=np.float32)
     masses = np.random.default_rng(1).choice(np.float32([0, 0.3, 1]), SIZE)
@@ -71,7 +71,7 @@ def test_sweeps_equal_single_solves_and_the_oracle(name):
                     )
 
 
-@pytest.mark.parametrize("name", list(RADII)[:-2])
+@pytest.mark.parametrize("name", crossing(list(RADII)[:-2], "KL"))
 def test_binning_settles_ordinary_radii(name, monkeypatch):
     def without_fallback(_, radii, pending, roots):
         return roots._replace(found=~pending)
@@ -84,7 +84,7 @@ def test_binning_settles_ordinary_radii(name, monkeypatch):
         close(curve.risk[12], expected(name, losses, np.ones(SIZE), gammas[12])[0], 1e-4)
 
 
-@pytest.mark.parametrize("name", ["ChiSquare", "CVaR"])
+@pytest.mark.parametrize("name", crossing(["ChiSquare", "CVaR"], "CVaR"))
 def test_a_vmapped_sweep_has_the_gradient_of_its_solves(name):
     losses, gammas = shaped_losses("logistic", 6000), jnp.linspace(0.1, 1, 6)
     ball = KINDS[name].make(6000)
@@ -94,7 +94,7 @@ def test_a_vmapped_sweep_has_the_gradient_of_its_solves(name):
     close(gradient, weights, 1e-3, 1e-6)
 
 
-@pytest.mark.parametrize("name", ["KL", "CVaR"])
+@pytest.mark.parametrize("name", crossing(["KL", "CVaR"], "KL"))
 def test_a_sweep_leaves_out_masked_losses(name):
     losses, gammas = shaped_losses("logistic", 6000), np.linspace(0.1, 1, 6, dtype=np.float32)
     ball, kept = KINDS[name].make(6000), np.arange(6000) % 7 > 0
@@ -108,7 +108,7 @@ def short_blocks(monkeypatch):
     monkeypatch.setattr(tuning, "STREAM_BLOCKS", (2**13, 2**13))
 
 
-@pytest.mark.parametrize("count", [4, 40])
+@pytest.mark.parametrize("count", crossing([4, 40], 40))
 def test_groups_in_blocks(count, short_blocks):
     rng = np.random.default_rng(0)
     losses, groups = shaped_losses("logistic", 3000), rng.integers(0, count, 3000)
@@ -119,7 +119,7 @@ def test_groups_in_blocks(count, short_blocks):
     close(gradient, weights, 1e-3)
 
 
-@pytest.mark.parametrize("name", ["WithinGroups", "Moments"])
+@pytest.mark.parametrize("name", crossing(["WithinGroups", "Moments"], "WithinGroups"))
 def test_a_nan_in_any_block_is_reported(name, short_blocks):
     """The maximum over blocks may drop a NaN."""
     ball, losses = KINDS[name].make(6000), jnp.asarray(shaped_losses("logistic", 6000))
@@ -141,6 +141,7 @@ def test_many_groups_are_pooled_in_blocks(short_blocks):
     assert pooled(losses)[0] == np.inf
 
 
+@float32_by_default
 def test_moments_that_repeat_each_other(dtype, short_blocks):
     """Fixing the share of every category is the same as fixing each group's mass."""
     rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import optimize, special
 
 import wcgibbs as wg
-from tests.balls.oracles import REFERENCE, along_path, pad
+from tests.balls.oracles import REFERENCE, along_path, crossing, float32_by_default, pad
 from tests.balls.test_contract import STATUSES
 from tests.oracle import close
 from wcgibbs import Status
@@ -34,6 +34,7 @@ def best_plan(losses, costs, masses, gamma, epsilon):
 
 
 @pytest.mark.parametrize("name", ["transport", "sinkhorn"])
+@float32_by_default
 def test_reference_cases(name, dtype):
     narrow = dtype == "float32"
     for case in (case for case in REFERENCE if case["set"] == name):
@@ -83,7 +84,7 @@ def test_orders_offsets_scales_and_failures(epsilon):
     assert solve(losses, COSTS * np.nan).status == solve(losses * np.nan).status == Status.NONFINITE
 
 
-@pytest.mark.parametrize("epsilon", [0, 0.1])
+@pytest.mark.parametrize("epsilon", crossing([0, 0.1], 0))
 def test_derivatives_to_second_order(x64, epsilon):
     def risk(losses, costs, masses, gamma):
         return wg.transport_risk(losses, costs, gamma, epsilon=epsilon, weights=masses)
@@ -104,7 +105,7 @@ def test_derivatives_to_second_order(x64, epsilon):
         close(found, (after - before) / 2e-6, 1e-4, 1e-6)
 
 
-@pytest.mark.parametrize("how", ["explicit mesh", "shard_map"])
+@pytest.mark.parametrize("how", crossing(["explicit mesh", "shard_map"], "shard_map"))
 def test_lanes_masks_shards_and_a_traced_epsilon(how):
     mesh = jax.make_mesh(
         (4,), ("data",), (AxisType.Explicit if how == "explicit mesh" else AxisType.Auto,)

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 import wcgibbs as wg
-from tests.balls.oracles import KINDS, expected, within_groups
+from tests.balls.oracles import KINDS, expected, float32_by_default, within_groups
 from tests.oracle import close
 from wcgibbs import Status, balls
 
@@ -168,6 +168,7 @@ def sinkhorn_risk(losses, costs, masses, gamma, epsilon):
     return least_of(dual, -30, 15)
 
 
+@float32_by_default
 def test_sinkhorn_is_solved_down_to_a_tiny_epsilon(dtype):
     rng = np.random.default_rng(0)
     first = np.array([[7, 3], [2, 9], [1, 3.0]]), np.array([[0, 3], [0, 3], [0, 2.0]])

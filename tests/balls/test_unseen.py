@@ -6,6 +6,7 @@ import pytest
 from scipy import optimize
 
 import wcgibbs as wg
+from tests.balls.oracles import crossing, float32_by_default
 from tests.oracle import close, finite_difference
 from wcgibbs import Status, balls
 
@@ -36,6 +37,7 @@ def by_duality(kind, losses, masses, gamma):
 
 
 @pytest.mark.parametrize("kind", DIVERGENCES)
+@float32_by_default
 def test_mass_reaches_an_outcome_of_weight_zero(kind, dtype):
     reference, narrow = wg.Measure.empirical(LOSSES, MASSES), dtype == "float32"
     for gamma in (0.002, 0.3, 0.9):
@@ -51,7 +53,7 @@ def test_mass_reaches_an_outcome_of_weight_zero(kind, dtype):
     close([worst.risk, worst.kl], [0.9, 0], atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", DIVERGENCES)
+@pytest.mark.parametrize("kind", crossing(DIVERGENCES, balls.Hellinger))
 def test_a_mask_still_excludes_and_derivatives_hold(x64, kind):
     def risk(x):
         losses = jax.numpy.append(x[:5], np.nan)

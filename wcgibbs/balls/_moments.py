@@ -142,7 +142,7 @@ class Moments(Smooth):
         return atoms.log_masses() + self._exponent(atoms, position, shifts)[0]
 
     def _at_end(self, atoms: Atoms, position: _Position, saturated: Array) -> tuple[Array, Array]:
-        """At saturation the tilt only selects the atoms that keep mass. The targets set how much."""
+        """At saturation the tilt selects the atoms that keep mass, and the targets set how much."""
         rows, bounds = self._stored(atoms)
         marks = _rounded_once(lax.stop_gradient(position.t * position.residual(rows)))
         exponent = marks + rows.combine(match(rows.tilted(marks), bounds, position.multipliers)[0])
