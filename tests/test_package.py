@@ -3,8 +3,8 @@
 import ast
 import inspect
 import logging
-import os
 import re
+import shlex
 import subprocess
 import sys
 import types
@@ -22,6 +22,8 @@ from matplotlib.axes import Axes
 
 import wcgibbs as wg
 from tests.oracle import close
+from wcgibbs import demo
+from wcgibbs._cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -143,17 +145,17 @@ def test_the_examples_run_and_print_what_they_say(page, capsys, tmp_path, monkey
     pyplot.close("all")
 
 
-def test_the_readme_commands_print_what_it_shows(tmp_path):
+def test_the_readme_commands_print_what_it_shows(capsys, tmp_path, monkeypatch):
     readme = (ROOT / "README.md").read_text()
-    commands, shown = re.search(r"```sh\n(.*?)```\s*```text\n(.*?)```", readme, re.DOTALL).groups()
     assert readme.count("```text") == 1
-    _install, _, commands = commands.partition("\n")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    printed = subprocess.check_output(
-        ["bash", "-ec", commands], cwd=tmp_path, env={**os.environ, "PATH": path}, text=True
-    )
-    for sentence in re.split(r"(?<=\.) ", " ".join(shown.split())):
-        assert sentence in " ".join(printed.split())
+    commands, shown = re.search(r"```sh\n(.*?)```\s*```text\n(.*?)```", readme, re.DOTALL).groups()
+    _install, first, second = commands.replace("\\\n", "").splitlines()
+    assert shlex.split(first, comments=True) == ["python", "-m", "wcgibbs.demo"]
+    monkeypatch.chdir(tmp_path)
+    assert demo._main([]) == 0
+    capsys.readouterr()
+    assert main(shlex.split(second)[1:]) == 0
+    assert capsys.readouterr().out.startswith(shown)
 
 
 def test_only_the_balls_know_a_balls_type():
