@@ -214,7 +214,7 @@ def compare_models(
 ) -> ModelComparison:
     r"""Which model's worst-case risk is lower at each radius, and where the ranking flips.
 
-    Each model meets its own worst case, so two with losses $a$ and $b$ differ by
+    Each model is scored on its own worst case, so two with losses $a$ and $b$ differ by
 
     $$\max_{q \in \text{ball}} \sum_i q_i a_i - \max_{q \in \text{ball}} \sum_i q_i b_i.$$
 
@@ -248,18 +248,18 @@ def compare_models(
     require_within(len(given), _MOST_MODELS, "models", "compare the best few")
     titles = {name: f"losses[{name!r}]" for name in given}
     warnings = index_warnings(
-        {titles[name]: own for name, own in given.items()}
+        {titles[name]: column for name, column in given.items()}
         | {"weights": weights, "cluster": cluster}
     )
-    given = {name: as_rows(own, titles[name]) for name, own in given.items()}
+    given = {name: as_rows(column, titles[name]) for name, column in given.items()}
     size = len(next(iter(given.values())))
     live, weights = arguments.as_weights(weights, size)
     gammas, ball = arguments.as_report_gammas(gammas, size), arguments.live_ball(ball, live)
     unseen = {}
-    for name, own in given.items():
-        require_shape(own, (size,), titles[name], "since every model is scored on the same rows")
-        given[name] = arguments.live_losses(own, titles[name], live)
-        unseen[name] = arguments.unseen_loss(own, titles[name], live, ball)
+    for name, column in given.items():
+        require_shape(column, (size,), titles[name], "since every model is scored on the same rows")
+        given[name] = arguments.live_losses(column, titles[name], live)
+        unseen[name] = arguments.unseen_loss(column, titles[name], live, ball)
     generator = host_generator(key)
     clusters = arguments.as_clusters(cluster, live)
     # The sum only sets the order in which rows are dealt. It is scaled so that it cannot overflow.
@@ -274,8 +274,8 @@ def compare_models(
     pairs: dict[tuple[Hashable, Hashable], Pair] = {}
     steps = len(given) * (len(gammas) + 1) + len(given) * (len(given) - 1) // 2
     with progress_bar(progress, "compare", steps) as bar:
-        for name, own in given.items():
-            sample = Sample(own, weights, ball, unseen[name])
+        for name, column in given.items():
+            sample = Sample(column, weights, ball, unseen[name])
             found = bootstrap.estimate(sample, gammas, units, counts, bar.update, paired=True)
             models[name] = _Model(sample, found, np.asarray(sample.curve(radii).risk))
             warnings += [f"{show(name)}: {x}" for x in caveats.about_curve(sample, found, units)]
@@ -319,7 +319,7 @@ def _difference(
         margins = np.hypot(margins, rate * np.maximum(noise.sensitivity, spread))
         warnings += caveats.about_disagreements(disagreements, units, exact)
     # Where a model makes few errors, the models' own intervals are combined as if independent.
-    rare = np.any([own.exact & (own.noise.effective_bundles < _FEW_ERRORS) for own in (a, b)], 0)
+    rare = np.any([x.exact & (x.noise.effective_bundles < _FEW_ERRORS) for x in (a, b)], 0)
     unpaired = [
         np.hypot(a.curve.risk - a.curve.low, b.curve.high - b.curve.risk),
         np.hypot(a.curve.high - a.curve.risk, b.curve.risk - b.curve.low),

@@ -217,13 +217,13 @@ def _feature_blocks(report: Audit, digits: int) -> list[str | Table]:
         return [*blocks, "No slice of those columns has a clearly higher loss on held-out rows."]
     rows = [
         [
-            own.description,
-            f"{own.rows:,}",
-            f"{own.share:.1%}",
-            f"{own.mean:.{digits}g}",
-            f"{own.low:.{digits}g} to {own.high:.{digits}g}",
+            found.description,
+            f"{found.rows:,}",
+            f"{found.share:.1%}",
+            f"{found.mean:.{digits}g}",
+            f"{found.low:.{digits}g} to {found.high:.{digits}g}",
         ]
-        for own in report.slices
+        for found in report.slices
     ]
     table = Table(["slice", "rows", "share", "mean loss", "95% interval"], rows, "<>>>>")
     return [*blocks, "Slices of high loss, found on some rows and measured on the others:", table]
@@ -250,15 +250,15 @@ def _curve_blocks(report: Audit, digits: int) -> list[str | Table]:
 
 
 def _column_table(columns: list[ColumnSummary], digits: int) -> Table:
-    def texts(own: ColumnSummary) -> list[str]:
+    def texts(column: ColumnSummary) -> list[str]:
         worst = ["(all too small)", "", ""]
-        if own.worst is not None:
-            label = show(own.worst.labels[own.name])
-            worst = [label, f"{own.worst.rows:,}", f"{own.worst.mean:.{digits}g}"]
-        risks = [f"{x:.{digits}g}" for x in (own.risk, own.shuffled_risk) if x is not None]
-        return [show(own.name), *worst, *risks]
+        if column.worst is not None:
+            label = show(column.worst.labels[column.name])
+            worst = [label, f"{column.worst.rows:,}", f"{column.worst.mean:.{digits}g}"]
+        risks = [f"{x:.{digits}g}" for x in (column.risk, column.shuffled_risk) if x is not None]
+        return [show(column.name), *worst, *risks]
 
-    rows = [texts(own) for own in columns]
+    rows = [texts(column) for column in columns]
     header = ["column", "worst group", "rows", "mean loss", "if only it shifts", "labels shuffled"]
     return Table(header[: len(rows[0])], rows, "<<>>>>"[: len(rows[0])])
 

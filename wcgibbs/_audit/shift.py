@@ -111,7 +111,8 @@ def _fit(
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Regresses the loss on the features in `rows`. Returns a function from rows to predictions.
 
-    The predictions are standardised, which does not change their worst case.
+    The predictions are standardised, which does not change their worst case. They are all zero if
+    the features show no pattern.
     """
     ensemble = import_extra("sklearn.ensemble", "shift")
     rows = generator.choice(rows, min(len(rows), _MOST_FITTED_ROWS), replace=False)
@@ -120,10 +121,10 @@ def _fit(
     bundles = generator.permutation(np.unique(units.bundle_of[rows]))
     validates = np.isin(units.bundle_of[rows], bundles[: round(_VALIDATION_SHARE * len(bundles))])
     leaf_rows = int(np.clip(len(rows) // 200, 10, 100))
-    features = [own for own in features if _can_split(own.codes[rows[~validates]], leaf_rows)]
+    features = [x for x in features if _can_split(x.codes[rows[~validates]], leaf_rows)]
     losses, weights = sample.values[sample.atom_of[rows]], sample.shares[rows]
     if not features or not np.ptp(losses):
-        return _no_pattern
+        return np.zeros_like
     targets = (losses - losses.mean()) / np.ptp(losses)
     targets /= targets.std()
 
@@ -139,7 +140,7 @@ def _fit(
         max_leaf_nodes=6,
         l2_regularization=min(len(rows) / 80, 200),
         min_samples_leaf=leaf_rows,
-        categorical_features=[not own.ordered for own in features],
+        categorical_features=[not x.ordered for x in features],
         early_stopping=True,
         tol=1e-5,
         random_state=int(generator.integers(2**31)),
@@ -147,17 +148,13 @@ def _fit(
     validation = zip(("X_val", "y_val", "sample_weight_val"), part(validates), strict=True)
     model.fit(*part(~validates), **dict(validation))
     if not model.validation_score_.argmax():  # No tree beat the mean on the validation rows.
-        return _no_pattern
+        return np.zeros_like
 
     def predict(rows: np.ndarray) -> np.ndarray:
         chunks = np.split(rows, range(_PREDICTION_CHUNK, len(rows), _PREDICTION_CHUNK))
-        return np.concatenate([model.predict(_design_matrix(features, own)) for own in chunks])
+        return np.concatenate([model.predict(_design_matrix(features, x)) for x in chunks])
 
     return predict
-
-
-def _no_pattern(rows: np.ndarray) -> np.ndarray:
-    return np.zeros(len(rows))
 
 
 def _can_split(codes: np.ndarray, leaf_rows: int) -> bool:
@@ -169,5 +166,5 @@ def _can_split(codes: np.ndarray, leaf_rows: int) -> bool:
 
 
 def _design_matrix(features: list[Feature], rows: np.ndarray) -> np.ndarray:
-    codes = np.stack([own.codes[rows] for own in features], 1)
+    codes = np.stack([x.codes[rows] for x in features], 1)
     return np.where(codes == MISSING, np.nan, codes)

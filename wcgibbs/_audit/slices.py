@@ -23,7 +23,7 @@ _SEARCH_ROWS = 300_000
 _LEAST_GAIN = 9.0  # A condition, or one more label in it, must add this much to the score.
 _LEAST_RISE = 1.1  # A condition must also multiply the score by this, to be worth reading.
 _FALSE_ALARM = 0.005  # The probability that a slice of pure noise is confirmed.
-_OVERWHELMING = 3.0  # In margins of error at that probability: about eight standard errors.
+_OVERWHELMING = 3.0  # This many margins of error are about eight standard errors.
 _LEAST_UNITS = 5  # A slice is neither confirmed nor measured on fewer rows or clusters.
 _CODES = np.arange(MISSING + 1)
 
@@ -48,11 +48,11 @@ def find_slices(
     measuring = ~searching & ~confirming
     least = max(_LEAST_ROWS, _LEAST_SHARE * len(losses))
     least_searched = least * searching.mean()
-    unclaimed, slices = np.ones(len(losses), bool), []
+    unclaimed, slices = np.ones(len(losses), bool), []  # Unclaimed rows are in no earlier find.
 
     def interval(rows: np.ndarray, tail: float = TAIL) -> tuple[float, float, float]:
-        own = units.subset(rows, shares[rows])
-        return mean_interval(losses[rows], shares[rows], own, sample.extremes, tail)
+        their_units = units.subset(rows, shares[rows])
+        return mean_interval(losses[rows], shares[rows], their_units, sample.extremes, tail)
 
     def evidence(mask: np.ndarray, rows: np.ndarray) -> float:
         """How far the slice's mean exceeds the rest's among `rows`, in margins of error."""
@@ -65,7 +65,7 @@ def find_slices(
         rows = np.flatnonzero(searching & unclaimed)
         if len(rows) < 2 * least_searched or not np.ptp(losses[rows]):
             break
-        columns = [own._replace(codes=own.codes[rows]) for own in features]
+        columns = [x._replace(codes=x.codes[rows]) for x in features]
         conditions = _Search(columns, losses[rows], shares[rows], least_searched).run()
         if not conditions:
             break
@@ -85,7 +85,7 @@ def find_slices(
         figures = sample.as_loss(np.clip(found, *sample.extremes)).tolist()
         everywhere = np.zeros(len(live), bool)
         everywhere[live] = mask
-        text = " and ".join(own.text for own in sorted(conditions, key=lambda own: own.column))
+        text = " and ".join(x.text for x in sorted(conditions, key=lambda x: x.column))
         slices.append(Slice(text, everywhere, int(mask.sum()), float(shares[mask].sum()), *figures))
     return slices
 
@@ -109,9 +109,9 @@ class _Search:
     """
 
     def __init__(
-        self, features: list[Feature], losses: np.ndarray, weights: np.ndarray, least: float
+        self, features: list[Feature], losses: np.ndarray, weights: np.ndarray, least_rows: float
     ) -> None:
-        self.features, self.least = features, least
+        self.features, self.least_rows = features, least_rows
         self.weights = weights / weights.mean()
         residuals = self.weights * (losses - np.average(losses, weights=weights)) / np.ptp(losses)
         self.residuals = residuals / (residuals.std() or 1)
@@ -128,7 +128,7 @@ class _Search:
                 found, condition = self._best_after(conditions[1:])
                 conditions, score = [*conditions[1:], condition or conditions[0]], found
         for condition in list(conditions):  # Drop any that a later condition made needless.
-            rest = [own for own in conditions if own is not condition]
+            rest = [x for x in conditions if x is not condition]
             if rest and self._score_of(conditions) < _to_beat(self._score_of(rest)):
                 conditions = rest
         return conditions
@@ -152,7 +152,7 @@ class _Search:
             z_scores = sums[0] / np.maximum(sums[1], 1) ** 0.5
             for allowed, text, penalty in _candidates(feature, z_scores):
                 total, weight, count = sums @ allowed.T
-                scores = np.where(count >= self.least, self._score(total, weight) - penalty, 0)
+                scores = np.where(count >= self.least_rows, self._score(total, weight) - penalty, 0)
                 if scores.size and scores.max() > best[0]:
                     top = scores.argmax()
                     best = scores[top], _Condition(column, allowed[top], text[top])
@@ -164,14 +164,14 @@ def _candidates(
 ) -> Iterator[tuple[np.ndarray, list[str], float]]:
     """Yields families of conditions: the codes that each allows, their texts, and a penalty."""
     name, levels, known = show(feature.name), feature.levels, _CODES != MISSING
-    each = np.arange(len(levels))[:, None]
+    level_codes = np.arange(len(levels))[:, None]
     yield np.array([~known, known]), [f"{name} is missing", f"{name} is not missing"], 0
     if feature.ordered:
-        yield each >= _CODES, [f"{name} <= {x}" for x in levels], 0
-        yield (each < _CODES) & known, [f"{name} > {x}" for x in levels], 0
+        yield level_codes >= _CODES, [f"{name} <= {x}" for x in levels], 0
+        yield (level_codes < _CODES) & known, [f"{name} > {x}" for x in levels], 0
         return
-    yield each == _CODES, [f"{name} = {x}" for x in levels], 0
-    yield (each != _CODES) & known, [f"{name} != {x}" for x in levels], _LEAST_GAIN / 2
+    yield level_codes == _CODES, [f"{name} = {x}" for x in levels], 0
+    yield (level_codes != _CODES) & known, [f"{name} != {x}" for x in levels], _LEAST_GAIN / 2
     order = np.argsort(-z_scores[: len(levels)])
     for size in range(2, min(_MOST_LABELS, len(levels) - 2) + 1):
         text = f"{name} in ({', '.join(sorted(levels[code] for code in order[:size]))})"

@@ -41,10 +41,10 @@ def slices(report: Audit, ax: Axes | None = None) -> Axes:
     if not found:
         raise ValueError("this audit has no slices: it needs shift_in=, and a clear weak spot")
     ax = drawing.axes(ax, "mean loss on held-out rows", "")
-    names = (f"{own.description} ({own.share:.0%})" for own in found)
+    names = (f"{x.description} ({x.share:.0%})" for x in found)
     rows = drawing.label_rows(ax, [textwrap.fill(name, 34, max_lines=4) for name in names])
-    ax.hlines(rows, [own.low for own in found], [own.high for own in found], color="C3")
-    ax.plot([own.mean for own in found], rows, "o", color="C3")
+    ax.hlines(rows, [x.low for x in found], [x.high for x in found], color="C3")
+    ax.plot([x.mean for x in found], rows, "o", color="C3")
     ax.axvline(report.mean, label="all rows", **drawing.GUIDE)
     return drawing.add_legend(ax)
 
