@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from scipy import stats
+from sklearn.ensemble import HistGradientBoostingRegressor
 
 import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case
@@ -82,13 +83,21 @@ def test_few_rows_never_make_the_curve_fall():
     assert any("5 there are too few rows" in x for x in report.warnings)
 
 
-def test_features_that_are_constant_for_each_user_are_not_memorised():
+def test_features_that_are_constant_for_each_user_are_not_memorised(monkeypatch):
+    fit, shared = HistGradientBoostingRegressor.fit, []
+
+    def spy(model, table, *rest, **validation):
+        shared.append({*map(tuple, table)} & {*map(tuple, validation["X_val"])})
+        return fit(model, table, *rest, **validation)
+
+    monkeypatch.setattr(HistGradientBoostingRegressor, "fit", spy)
     rng, users = np.random.default_rng(0), np.arange(200).repeat(25)
     features = rng.normal(size=(5, 200))
     means = 0.3 * features[0]
     losses = ((means + rng.normal(0, 0.5, 200))[users] + rng.normal(0, 0.3, 5000)).round(2)
     table = dict(zip("abcde", features[:, users], strict=True))
     report = wg.audit(losses, gammas=[0.3], shift_in=table, cluster=users)
+    assert shared == [set()] * 5  # In no fold is a user both fitted and used for early stopping.
     true_excess = numpy_worst_case(means, 0.3)[0] - means.mean()
     assert 0.65 * true_excess < report.feature_curve.risk[0] - report.mean < 1.3 * true_excess
 

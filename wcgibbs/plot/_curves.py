@@ -71,8 +71,9 @@ def risk_curves(
     ):
         line.set_label(name or "any row may shift")
         _add_narrower_shifts(ax, result)
-    for limit in {getattr(result, "limit", None) for _, result in named} - {None, np.inf, -np.inf}:
-        ax.axhline(limit, label=f"limit {limit:g}", **drawing.GUIDE)
+    for limit in {x.limit for _, x in named if isinstance(x, Audit)} - {np.inf, -np.inf}:
+        if limit is not None:
+            ax.axhline(limit, label=f"limit {limit:g}", **drawing.GUIDE)
     _scale_radii(ax, np.concatenate(radii))
     return drawing.add_legend(ax)
 
