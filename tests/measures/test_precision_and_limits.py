@@ -11,7 +11,7 @@ from jax import export
 import wcgibbs as wg
 from tests.oracle import close
 from wcgibbs._core.pytree import assemble
-from wcgibbs._measures.narrowing import blurs_points
+from wcgibbs._measures.narrowing import float32_merges_points
 
 M, E = wg.Measure, wg.Measure.empirical
 TIMES = 1.7e9 + np.arange(60)
@@ -60,8 +60,8 @@ def test_only_harmful_narrowing_is_reported():
         np.array([0.1]),
         np.array([0.1, 1e16, np.inf]),
     ]
-    assert [blurs_points(x) for x in harmful] == [True] * len(harmful)
-    assert [blurs_points(x) for x in harmless] == [False] * len(harmless)
+    assert [float32_merges_points(x) for x in harmful] == [True] * len(harmful)
+    assert [float32_merges_points(x) for x in harmless] == [False] * len(harmless)
 
 
 def test_log_weights_that_lose_their_proportions_are_reported():

@@ -65,7 +65,7 @@ def test_float32_weights_are_snapped_before_promotion(x64):
     ("call", "message"),
     [
         (lambda m: wg.worst_case(m, B[:, None], 0.1), r"loss must have shape \(3,\).*\(3, 1\)"),
-        (lambda m: wg.worst_case(m, lambda z: z[None], 0.1), "loss.*one scalar a point"),
+        (lambda m: wg.worst_case(m, lambda z: z[None], 0.1), "loss.*one scalar for each point"),
         (lambda m: wg.worst_case(m, B, -0.1), "gamma must not be negative"),
         (lambda m: wg.worst_case(m, B, [0.1, 0.2]), "gamma must be a scalar"),
         (lambda m: wg.worst_case(B, B, 0.1), "reference must be a Measure"),

@@ -1,1 +1,1 @@
-"""What depends on the device or on XLA: the form of a pass, placement, tuning and workarounds."""
+"""The code that depends on the device or on XLA: reductions, sharding, tuning and workarounds."""

@@ -1,9 +1,10 @@
-"""The three forms of a `map_reduce` on CPU.
+"""The three implementations of `map_reduce` on CPU, shaped so that the compiler vectorises them.
 
-There a variadic reduction is vectorised only when its axis is short enough to unroll and is not the
-last (jax 0.10.2). So a long pass, or one in lanes, views the data as a few long *strips*, adds the
-strips in one such reduction, and then finishes the much smaller result. A short pass on its own is
-a loop inside one kernel, which adds one *row* of the data at a time.
+A variadic reduction is vectorised only if its axis is not the last, and is short enough for LLVM to
+unroll. LLVM unrolls only below a fixed number of instructions; past that, a pass is ten times
+slower (jax 0.10.2). So `_in_blocks` and `_in_lanes` reshape the data into a few long *strips*,
+reduce across the strips, and then reduce the much smaller result. `_in_rows` serves short arrays
+outside `vmap`: it is a loop inside one kernel, which adds one short *row* of the data at a time.
 """
 
 import math
@@ -17,18 +18,22 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, Literal
 
 from wcgibbs._backend.one_kernel import as_one_kernel
-from wcgibbs._backend.placement import PyTree
 from wcgibbs._backend.reductions import MAX, SUM, Reducer, combine, separately, together
 from wcgibbs._backend.tuning import LONG_PASS, PASS_BLOCK, ROUND_SIZE, SERIAL, UNROLL_BUDGET, VECTOR
 
 Vectors = Sequence[Array]
-Terms = Callable[[Vectors], Sequence[Array]]
+MapFunction = Callable[[Vectors], Sequence[Array]]
+
+_INDEXING = 5  # The instructions that each unrolled iteration spends on indexing.
+_FREE = {"broadcast_in_dim", "bitcast_convert_type", "reshape", "stop_gradient", "pvary", "pcast"}
+# Every other operation, even `exp` and `log`, counts as one instruction.
+_COSTS = {"max": 2, "min": 2, "clamp": 4, "is_finite": 2, "log1p": 32, "expm1": 12, "pow": 4}
 
 
 def map_reduce_on_cpu(
-    terms: Terms, arrays: Vectors, reductions: Sequence[Reducer], in_lanes: bool
+    terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer], in_lanes: bool
 ) -> Array:
-    """A vector with one result for each term. The form for lanes needs no marked kernel."""
+    """Returns a vector with one result for each term. `in_lanes` says if `vmap` may map it."""
     size = len(arrays[0])
     if size >= LONG_PASS:
         return _in_blocks(terms, arrays, reductions)
@@ -40,14 +45,14 @@ def map_reduce_on_cpu(
     return as_one_kernel(lambda arrays: _in_rows(terms, arrays, reductions), arrays)
 
 
-def _in_rows(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
+def _in_rows(terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
     size = len(arrays[0])
     # Rounding errors grow with both the length of the rows and their number.
     length = ROUND_SIZE if size <= ROUND_SIZE**2 else 2 * ROUND_SIZE
 
     def add_row(index: Array, partial: list[Array]) -> list[Array]:
         start = jnp.minimum(index * length, size - length)
-        values = terms(_part(arrays, start, length))
+        values = terms(_slices(arrays, start, length))
         if size % length:  # The last row overlaps the one before it.
             fresh = jnp.arange(length, dtype=index.dtype) >= index * length - start
             values = _masked(fresh, values, reductions)
@@ -58,19 +63,20 @@ def _in_rows(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> Ar
 
 
 def _finish(partial: Vectors, reductions: Sequence[Reducer]) -> Array:
-    """Each operand of a reduction adds to the time that a call takes to start, so this has two."""
+    """Reduces the partial results, stacked because each operand of a reduction slows a call."""
     sums, maxima = together([jnp.stack(partial)] * 2, [SUM, MAX], axis=1)
     return jnp.where(_are_sums(reductions), sums, maxima)
 
 
-def _in_lanes(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
+def _in_lanes(terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
     size = len(arrays[0])
     if size <= SERIAL:
         return jnp.stack(together(terms(arrays), reductions))
     cost = _cost(terms, arrays, reductions) + (len(reductions) + 2 if size % ROUND_SIZE else 0)
-    # A power of two, so that round sizes need no padding.
-    strips = 2 ** int(math.log2(strips_for(cost, most=ROUND_SIZE // VECTOR)))
-    # A tail is not vectorised, and could take longer than all the rest.
+    # The number of strips is a power of two, so that multiples of ROUND_SIZE need no padding.
+    strips = 2 ** int(math.log2(_strips_for(cost, most=ROUND_SIZE // VECTOR)))
+    # The arrays are padded because a leftover tail is not vectorised, and could take longer than
+    # all the rest.
     length = size + -size % (strips * VECTOR)
     if length > size:
         arrays = lax.optimization_barrier([jnp.pad(x, (0, length - size)) for x in arrays])
@@ -84,17 +90,19 @@ def _in_lanes(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> A
     return jnp.stack(together(partial, reductions))
 
 
-def _in_blocks(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
-    size, strips = len(arrays[0]), strips_for(_cost(terms, arrays, reductions), most=16)
+def _in_blocks(terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
+    """Loops over cache-sized blocks, each reduced in strips. The leftover tail is reduced apart."""
+    size, strips = len(arrays[0]), _strips_for(_cost(terms, arrays, reductions), most=16)
     # Inside a loop over blocks, XLA cannot store a term whole to share it between two passes.
     longest = PASS_BLOCK * min(strips, 8) // 8  # Fewer strips leave more partial results.
     num_blocks = 1 if size <= PASS_BLOCK // 2 else max(2, -(-size // longest))
-    if num_blocks == 1:  # Given constants, XLA would take a second to make the pass itself.
+    # Without the barrier, XLA would spend a second evaluating constant inputs as it compiles.
+    if num_blocks == 1:
         arrays = lax.optimization_barrier(arrays)
     block = size // (num_blocks * strips * VECTOR) * VECTOR * strips
 
     def add_block(index: Array | int, results: Array) -> Array:
-        in_strips = [x.reshape(strips, -1) for x in _part(arrays, index * block, block)]
+        in_strips = [x.reshape(strips, -1) for x in _slices(arrays, index * block, block)]
         more = jnp.stack(separately(together(terms(in_strips), reductions), reductions))
         return jnp.where(_are_sums(reductions), results + more, jnp.maximum(results, more))
 
@@ -102,45 +110,41 @@ def _in_blocks(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> 
     return add_block(0, tail) if num_blocks == 1 else lax.fori_loop(0, num_blocks, add_block, tail)
 
 
-def _cost(terms: Terms, arrays: Vectors, reductions: Sequence[Reducer]) -> int:
-    """The instructions for each strip."""
-    return instructions_of(terms, arrays) + sum(1 if how is SUM else 2 for how in reductions)
-
-
-def _part(arrays: Vectors, start: Array | int, length: int) -> Vectors:
+def _slices(arrays: Vectors, start: Array | int, length: int) -> Vectors:
     return [
         lax.dynamic_slice_in_dim(x, start, length, allow_negative_indices=False) for x in arrays
     ]
 
 
-def _masked(kept: Array, values: Vectors, hows: Sequence[Reducer]) -> list[Array]:
-    return [jnp.where(kept, x, how.identity) for x, how in zip(values, hows, strict=True)]
+def _masked(kept: Array, values: Vectors, reductions: Sequence[Reducer]) -> list[Array]:
+    return [jnp.where(kept, x, how.identity) for x, how in zip(values, reductions, strict=True)]
 
 
 def _are_sums(reductions: Sequence[Reducer]) -> np.ndarray:
     return np.array([how is SUM for how in reductions])
 
 
-_INDEXING = 5  # What each copy spends on finding its entries.
-_FREE = {"broadcast_in_dim", "bitcast_convert_type", "reshape", "stop_gradient", "pvary", "pcast"}
-# Most operations, `exp` and `log` among them, count as one instruction.
-_COSTS = {"max": 2, "min": 2, "clamp": 4, "is_finite": 2, "log1p": 32, "expm1": 12, "pow": 4}
-
-
-def strips_for(instructions: int, most: int) -> int:
+def _strips_for(instructions: int, most: int) -> int:
+    """How many strips LLVM will still unroll, if each costs so many instructions."""
     return max(2, min(most, UNROLL_BUDGET // instructions))
 
 
-def instructions_of(terms: Callable[[PyTree], Sequence[Array]], arrays: PyTree) -> int:
-    """About how many it takes to load one entry of the arrays and compute its terms."""
+def _cost(terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer]) -> int:
+    """Estimates the instructions that load one entry, compute its terms and reduce them."""
     jaxpr = jax.make_jaxpr(terms)(arrays).jaxpr
     operations: dict[Hashable, int] = {}
-    _collect(jaxpr, list(jaxpr.invars), operations)
-    return sum(operations.values()) + 2 * len(jaxpr.invars) + _INDEXING
+    _collect_operations(jaxpr, list(jaxpr.invars), operations)
+    reducing = sum(1 if how is SUM else 2 for how in reductions)
+    return sum(operations.values()) + 2 * len(jaxpr.invars) + _INDEXING + reducing
 
 
-def _collect(jaxpr: Jaxpr, inputs: list[Any], operations: dict[Hashable, int]) -> list[Any]:
-    """Names each value by how it was computed, so that one computed twice counts once."""
+def _collect_operations(
+    jaxpr: Jaxpr, inputs: list[Any], operations: dict[Hashable, int]
+) -> list[Any]:
+    """Adds each operation's cost to `operations`, and returns a name for each output.
+
+    A value is named by how it was computed, so that a repeated subexpression counts once.
+    """
     names = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def name_of(atom: Any) -> Hashable:
@@ -149,7 +153,7 @@ def _collect(jaxpr: Jaxpr, inputs: list[Any], operations: dict[Hashable, int]) -
     for equation in jaxpr.eqns:
         kind, operands = equation.primitive.name, [name_of(x) for x in equation.invars]
         if kind == "jit":
-            results = _collect(equation.params["jaxpr"].jaxpr, operands, operations)
+            results = _collect_operations(equation.params["jaxpr"].jaxpr, operands, operations)
         elif kind in _FREE:
             results = operands[:1]
         else:

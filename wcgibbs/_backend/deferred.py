@@ -1,7 +1,7 @@
-"""Builds a kernel only when the program is lowered, and so only for the place where it will run.
+"""Delays building a kernel until the program is lowered, when its platform is known.
 
-`lax.platform_dependent` traces every platform's form, and `vmap` of a loop traces each several
-times more. In a sweep those traces would take about as long as the compiler does.
+`lax.platform_dependent` traces the implementation for every platform, and `vmap` of a loop traces
+each several times more. In a sweep, those traces would take about as long as compiling does.
 """
 
 import functools
@@ -14,39 +14,41 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, unmapped_aval
 from jax.interpreters import batching, mlir
 
 
-class Site(NamedTuple):
+class Target(NamedTuple):
+    """Where a kernel will run."""
+
     on_cpu: bool
     on_one_device: bool  # If not, XLA may shard even an array that showed no mesh when traced.
     in_lanes: bool  # Whether `vmap` may map the kernel.
 
 
-Kernel = Callable[[Site, Sequence[Array]], Sequence[Array]]
+Kernel = Callable[[Target, Sequence[Array]], Sequence[Array]]
 
 
 def deferred(kernel: Kernel, operands: Sequence[Array], types: Sequence[Any]) -> Sequence[Array]:
-    """`kernel(site, operands)`, whose results have the given `jax.typeof`. It has no derivative.
+    """Calls `kernel(target, operands)`, whose results have these `types`. Not differentiable.
 
-    The kernel must close over no traced value (see `detach`), and hold no collective. No operand
-    may be on a mesh: the rules that type such arrays are not in force during lowering.
+    The kernel must not close over a traced value (see `detach`) or contain a collective. No operand
+    may be on a mesh, because JAX's typing rules for such arrays do not apply during lowering.
     """
     return DEFERRED.bind(*operands, **parameters(kernel, types))
 
 
 def parameters(kernel: Kernel, types: Sequence[Any]) -> dict[str, Any]:
-    """Those of a `DEFERRED` equation."""
+    """The parameters of the `DEFERRED` equation that calls `kernel`."""
     x64 = jax.enable_x64.value  # It may have changed by the time that the kernel is built.
 
-    def as_traced(site: Site, operands: Sequence[Array]) -> Sequence[Array]:
+    def as_traced(target: Target, operands: Sequence[Array]) -> Sequence[Array]:
         with jax.enable_x64(x64):
-            return kernel(site, operands)
+            return kernel(target, operands)
 
     return {"kernel": as_traced, "types": tuple(types), "in_lanes": False}
 
 
 def detach(function: Callable[..., Any], *arguments: Any) -> tuple[Jaxpr, list[Array], Any]:
-    """Traces `function` into a jaxpr that takes what it closes over, then the arguments' leaves.
+    """Closure conversion: returns a jaxpr, the values that `function` closes over, and a treedef.
 
-    Also returns the values that it closes over, and the structure of its result.
+    The jaxpr takes those values and then the arguments' leaves. The treedef is that of the result.
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     whole = traced.jaxpr
@@ -57,12 +59,12 @@ def detach(function: Callable[..., Any], *arguments: Any) -> tuple[Jaxpr, list[A
 def part_of(
     whole: Jaxpr, inputs: Sequence[Var], outputs: Sequence[Any], equations: Sequence[JaxprEqn]
 ) -> Jaxpr:
-    """A jaxpr with no constants and no effects."""
+    """A jaxpr made of some equations of `whole`, with no constants and no effects."""
     return Jaxpr([], inputs, outputs, equations, debug_info=whole.debug_info.with_unknown_names())
 
 
 def _run(*operands: Array, kernel: Kernel, types: Any, in_lanes: bool) -> Sequence[Array]:
-    return kernel(Site(on_cpu=False, on_one_device=False, in_lanes=in_lanes), operands)
+    return kernel(Target(on_cpu=False, on_one_device=False, in_lanes=in_lanes), operands)
 
 
 def _lower(
@@ -70,9 +72,10 @@ def _lower(
 ) -> Any:
     module = context.module_context
     devices = getattr(module.axis_context, "num_devices", None)
-    exported = module.lowering_parameters.for_export  # Then it may be called on any number.
-    site = Site(on_cpu, devices == 1 and not exported, in_lanes)
-    return mlir.lower_fun(lambda *operands: kernel(site, operands))(context, *values)
+    # An exported function may later be called on any number of devices.
+    exported = module.lowering_parameters.for_export
+    target = Target(on_cpu, devices == 1 and not exported, in_lanes)
+    return mlir.lower_fun(lambda *operands: kernel(target, operands))(context, *values)
 
 
 def _batch(
@@ -82,8 +85,8 @@ def _batch(
     if all(dim is None for dim in dims):
         return DEFERRED.bind(*operands, **params), [None] * len(types)
 
-    def mapped(site: Site, operands: Sequence[Array]) -> Sequence[Array]:
-        return jax.vmap(functools.partial(kernel, site), (tuple(dims),))(tuple(operands))
+    def mapped(target: Target, operands: Sequence[Array]) -> Sequence[Array]:
+        return jax.vmap(functools.partial(kernel, target), (tuple(dims),))(tuple(operands))
 
     stacked = [unmapped_aval(axis.size, 0, each, axis.explicit_mesh_axis) for each in types]
     params = parameters(mapped, stacked) | {"in_lanes": True}

@@ -1,8 +1,9 @@
-"""Gives values a derivative that no transformation can strip.
+"""Attaches a custom derivative to values, in a way that no transformation can remove.
 
 `jax.custom_jvp` does the same job, but differentiating a `scan` inlines the calls in its body and
-drops their rules (jax 0.10.2 and 0.11.2). A second derivative then runs into a solver's loop, or
-is silently 0. A primitive is never inlined, so this one is the identity with a rule attached.
+drops their rules (jax 0.10.2 and 0.11.2). A second derivative then differentiates a solver's loop,
+or is silently 0. A primitive is never inlined, so this module defines an identity primitive that
+carries the rule.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,14 +23,15 @@ FlatRule = Callable[[Sequence[Array], Sequence[Array], Tangents], Tangents]
 
 
 def with_derivative(rule: Callable[[T, Any, Any], T], values: T, inputs: PyTree) -> T:
-    """`values`, which were computed from `stop_gradient(inputs)`, as a function of `inputs`.
+    """Makes `values`, computed from `stop_gradient(inputs)`, differentiable in `inputs`.
 
-    `rule(values, inputs, tangents)` returns the values' tangents; in both, None stands for zero.
-    It must close over no traced value. The values that it gets are differentiable by the same
-    rule, so a rule that is right to first order is right to every order.
+    `rule(values, inputs, tangents)` returns the tangents of the values. A tangent of None stands
+    for zero, both in and out. The rule must not close over a traced value. The values that it
+    receives are differentiable by the same rule, so if it is right to first order it is right to
+    all orders.
     """
-    value_leaves, value_tree = _flatten(values)
-    input_leaves, input_tree = _flatten(inputs)
+    value_leaves, value_tree = jax.tree.flatten(values)
+    input_leaves, input_tree = jax.tree.flatten(inputs)
 
     def flat_rule(values: Sequence[Array], inputs: Sequence[Array], tangents: Tangents) -> Tangents:
         trees = value_tree.unflatten(values), *map(input_tree.unflatten, (inputs, tangents))
@@ -41,7 +43,7 @@ def with_derivative(rule: Callable[[T, Any, Any], T], values: T, inputs: PyTree)
 
 def push_forward(function: Callable[..., T], primals: tuple[Any, ...], tangents: PyTree) -> T:
     """The tangent of `function(*primals)`, where a tangent of None is zero and costs nothing."""
-    leaves, structure = _flatten(primals)
+    leaves, structure = jax.tree.flatten(primals)
     moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if t is not None}
 
     def of_moving(moved: dict[int, Array]) -> T:
@@ -54,11 +56,7 @@ def no_tangent(tree: T) -> T:
     return jax.tree.map(lambda _: None, tree)
 
 
-def _flatten(tree: PyTree) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(tree)
-
-
-def _first(*operands: Any, rule: FlatRule, count: int) -> list[Any]:
+def _values_of(*operands: Any, rule: FlatRule, count: int) -> list[Any]:
     return list(operands[:count])
 
 
@@ -77,11 +75,11 @@ def _jvp(
 def _batch(
     axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, rule: FlatRule, count: int
 ) -> tuple[Sequence[Array], list[int | None]]:
-    """The rule is mapped too, under the same name, since it may reduce across this axis."""
+    """The `vmap` rule. It maps `rule` under the same axis name, which the rule may reduce over."""
     pairs = zip(operands, dims, strict=True)
     operands = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
     axes = [None if dim is None else 0 for dim in dims]
-    # One tangent can depend on all the values, so either all are mapped or none is.
+    # A tangent can depend on all the values, so if one value is mapped, all of them must be.
     mapped = [x for x, own in zip(operands[:count], axes, strict=False) if own == 0]
     out = 0 if mapped else None
     with in_mesh_of(operands):
@@ -100,8 +98,8 @@ def _batch(
 
 _identity = Primitive("with_derivative")
 _identity.multiple_results = True
-_identity.def_impl(_first)
-_identity.def_abstract_eval(_first)
-mlir.register_lowering(_identity, lambda _, *operands, **params: _first(*operands, **params))
+_identity.def_impl(_values_of)
+_identity.def_abstract_eval(_values_of)
+mlir.register_lowering(_identity, lambda _, *operands, **params: _values_of(*operands, **params))
 ad.primitive_jvps[_identity] = _jvp
 batching.fancy_primitive_batchers[_identity] = _batch

@@ -1,7 +1,7 @@
-"""Maps a solve over lanes, a cache-sized chunk at a time on CPU.
+"""Maps a solver over lanes (the problems of a `vmap`), a cache-sized chunk at a time on CPU.
 
-Under a plain `vmap` a loop lasts as long as its slowest lane and streams every lane through
-memory at each step. In chunks, a hard lane holds up only its neighbours.
+Under a plain `vmap`, a loop lasts as long as its slowest lane, and every step reads all the lanes
+from memory. In chunks, a slow lane delays only the lanes of its own chunk.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,14 +12,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from wcgibbs._backend.deferred import Site, deferred
+from wcgibbs._backend.deferred import Target, deferred
 from wcgibbs._backend.placement import PyTree, by_platform, has_mesh, in_mesh_of
 from wcgibbs._backend.tuning import LANE_CHUNK
 
 
 @custom_vmap
 def in_any_lane(flag: Array) -> Array:
-    """One flag for all lanes. A `cond` on it stays a branch, where `vmap` would run both sides."""
+    """Whether `flag` holds in any lane of any enclosing `vmap`.
+
+    A `cond` on the result runs one branch, whereas a `cond` on a mapped flag would run both.
+    """
     return flag
 
 
@@ -29,13 +32,15 @@ def _in_any_lane_rule(size: int, mapped: Any, flag: Array) -> tuple[Array, bool]
 
 
 def only_in_lanes(improve: Callable[..., Array], value: Array, *more: PyTree) -> Array:
-    """`improve(value, *more)` if `vmap` is known to map any of them, or else `value`."""
+    """Returns `improve(value, *more)` if a `vmap` is known to map an argument, or else `value`."""
     if has_mesh((value, more)):
         return value
     leaves, structure = jax.tree.flatten((value, *more))
 
-    def kernel(site: Site, operands: Sequence[Array]) -> list[Array]:
-        return [improve(*jax.tree.unflatten(structure, operands)) if site.in_lanes else operands[0]]
+    def kernel(target: Target, operands: Sequence[Array]) -> list[Array]:
+        return [
+            improve(*jax.tree.unflatten(structure, operands)) if target.in_lanes else operands[0]
+        ]
 
     return deferred(kernel, leaves, [jax.typeof(value)])[0]
 
@@ -43,7 +48,7 @@ def only_in_lanes(improve: Callable[..., Array], value: Array, *more: PyTree) ->
 def map_lanes(
     function: Callable[..., PyTree], args: tuple[Any, ...], mapped: tuple[bool, ...], work: int
 ) -> PyTree:
-    """`vmap` of `function` over the leaves of `args` flagged in `mapped`; `work` atoms a lane."""
+    """Maps `function` over the flagged leaves of `args`. Each lane reads `work` atoms."""
     leaves, structure = jax.tree.flatten(args)
     lanes = [leaf for leaf, flag in zip(leaves, mapped, strict=True) if flag]
 

@@ -1,7 +1,8 @@
-"""Several reductions over the same arrays in one pass.
+"""A fused map-reduce: several reductions of the same arrays in one pass over memory.
 
-XLA does not reliably fuse sibling reductions: it writes out a value that feeds more than one. On an
-accelerator one variadic `lax.reduce` cures that. A CPU needs the forms in `cpu_map_reduce.py`.
+XLA does not reliably fuse reductions that share an input: it writes the shared value to memory
+first. On an accelerator, one variadic `lax.reduce` prevents that. A CPU needs the implementations
+in `cpu_map_reduce.py`.
 """
 
 import functools
@@ -13,23 +14,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._backend.cpu_map_reduce import map_reduce_on_cpu
-from wcgibbs._backend.deferred import Site, deferred, detach
+from wcgibbs._backend.deferred import Target, deferred, detach
 from wcgibbs._backend.placement import AxisName, PyTree, by_platform, has_mesh, needs_plain_form
 from wcgibbs._backend.reductions import Reducer, separately, together
 
-Terms = Callable[[PyTree], Sequence[Array]]
-
 
 def map_reduce(
-    terms: Terms, arrays: PyTree, reductions: Sequence[Reducer], axis_name: AxisName
+    terms: Callable[[PyTree], Sequence[Array]],
+    arrays: PyTree,
+    reductions: Sequence[Reducer],
+    axis_name: AxisName,
 ) -> list[Array]:
     """Reduces each array of `terms(arrays)` to a scalar. Not differentiable.
 
     Args:
         terms: An elementwise function of `arrays`, whose results have the dtype of the first.
         arrays: A tree of arrays of one shape.
-        reductions: One for each term.
-        axis_name: A mapped axis to reduce across as well.
+        reductions: `SUM` or `MAX`, one for each term.
+        axis_name: An axis of `vmap` or `shard_map` to reduce across as well.
     """
     chex.assert_equal_shape(jax.tree.leaves(arrays))
     if needs_plain_form(arrays):
@@ -41,8 +43,10 @@ def map_reduce(
     return [how.collective(x, axis_name) for x, how in zip(results, reductions, strict=True)]
 
 
-def _on_one_device(terms: Terms, arrays: PyTree, reductions: Sequence[Reducer]) -> Array:
-    """One vector of results, since on CPU each scalar that leaves a loop is a kernel to compile."""
+def _on_one_device(
+    terms: Callable[[PyTree], Sequence[Array]], arrays: PyTree, reductions: Sequence[Reducer]
+) -> Array:
+    """Returns the results as one vector: on CPU, each scalar output is a kernel to compile."""
     leaves, structure = jax.tree.flatten(arrays)
 
     def of_leaves(leaves: Sequence[Array]) -> Sequence[Array]:
@@ -57,14 +61,15 @@ def _on_one_device(terms: Terms, arrays: PyTree, reductions: Sequence[Reducer]) 
         )
     count = len(closure)
 
-    def kernel(site: Site, operands: Sequence[Array]) -> list[Array]:
+    def kernel(target: Target, operands: Sequence[Array]) -> list[Array]:
         of_entry = functools.partial(jax.core.eval_jaxpr, formula, [], *operands[:count])
 
         def of_parts(parts: Sequence[Array]) -> list[Array]:
             return [x.reshape(parts[0].shape) for x in jax.vmap(of_entry)(*map(jnp.ravel, parts))]
 
-        if site.on_cpu:
-            in_lanes = site.in_lanes or not site.on_one_device  # Their form needs no mark.
+        if target.on_cpu:
+            # The implementation for lanes does not use `as_one_kernel`, so XLA may also shard it.
+            in_lanes = target.in_lanes or not target.on_one_device
             return [map_reduce_on_cpu(of_parts, operands[count:], reductions, in_lanes)]
         return [jnp.stack(together(of_parts(operands[count:]), reductions))]
 

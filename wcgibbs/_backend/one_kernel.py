@@ -1,8 +1,8 @@
 """Compiles many small operations as one CPU kernel.
 
-XLA compiles and launches each fusion apart, and a solver's scalar steps make about sixty. It turns
-a tiny loop into one kernel by marking a call, and does the same for any call with that mark. The
-mark is not a documented interface, so it is used only on the releases that it was tested with.
+XLA compiles and launches each fusion separately, and a solver's scalar steps make about sixty. XLA
+turns a tiny loop into one kernel by tagging it with metadata, and does the same for any call with
+that *mark*. The mark is not documented, so it is used only on the releases it was tested with.
 """
 
 import functools
@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr
 
-from wcgibbs._backend.deferred import Site, deferred, detach
+from wcgibbs._backend.deferred import Target, deferred, detach
 from wcgibbs._backend.placement import PyTree, has_mesh, needs_plain_form
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _TESTED = jax.__version_info__ < (0, 13)
 
 
 def as_one_kernel(function: Callable[..., T], *arguments: Any) -> T:
-    """Calls `function`, which must hold no collective, scatter, product of matrices or long sum.
+    """Calls `function` as one kernel. It must have no collective, scatter, matmul or long sum.
 
     XLA hands those to libraries, and refuses to compile them inside a kernel.
     """
@@ -39,10 +39,10 @@ def can_mark(arrays: PyTree) -> bool:
     return _TESTED and not has_mesh(arrays) and not needs_plain_form(arrays)
 
 
-def marked_call(jaxpr: Jaxpr, site: Site, operands: Sequence[Array]) -> Sequence[Array]:
+def marked_call(jaxpr: Jaxpr, target: Target, operands: Sequence[Array]) -> Sequence[Array]:
     """The `Kernel` that runs `jaxpr`."""
     run = functools.partial(jax.core.eval_jaxpr, jaxpr, [])
-    if not (site.on_cpu and site.on_one_device):  # XLA may put a collective into the call.
+    if not (target.on_cpu and target.on_one_device):  # XLA may put a collective into the call.
         return run(*operands)
     # XLA aborts the process if a marked call leaves an operand unused. So each is returned too, and
     # is hidden behind a barrier, or a constant would be copied into the call and used from there.

@@ -1,4 +1,4 @@
-"""Where an array lives, and so which form of a kernel suits it."""
+"""Where arrays live (platform, mesh and sharding), and which implementation suits them there."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ def _meshes(arrays: PyTree) -> list[AbstractMesh]:
 
 
 def has_mesh(arrays: PyTree) -> bool:
-    """Whether they are on a mesh, even of one device, or inside `shard_map`."""
+    """Whether the arrays are on a mesh, even a mesh of one device, or inside `shard_map`."""
     return not all(mesh.empty for mesh in _meshes(arrays))
 
 
@@ -50,7 +50,7 @@ def is_vmap_axis(axis_name: AxisName) -> bool:
 
 @functools.cache
 def _plain_only() -> bool:
-    """Read once: `jit` would not see a change, and would mix the two forms in one program."""
+    """Reads `WCGIBBS_KERNELS` once, because the programs that `jit` cached would miss a change."""
     choice = os.environ.get("WCGIBBS_KERNELS", "auto")
     if choice not in ("auto", "plain"):
         raise ValueError(f"WCGIBBS_KERNELS must be 'auto' or 'plain'; got {choice!r}")
@@ -58,7 +58,7 @@ def _plain_only() -> bool:
 
 
 def needs_plain_form(arrays: PyTree) -> bool:
-    """A form that is tuned for one device may index into the arrays, which these do not allow."""
+    """Whether to avoid the tuned implementations, which slice the arrays with int32 indices."""
     too_long = any(leaf.size > MAX_INDEX for leaf in jax.tree.leaves(arrays))
     return _plain_only() or too_long or is_distributed(arrays)
 
@@ -69,7 +69,7 @@ def by_platform(
     plain: Callable[[], T],
     accelerator: Callable[[], T] | None = None,
 ) -> T:
-    """Runs the form for one CPU or for one accelerator, or else `plain`, which suits any arrays."""
+    """Runs `cpu` on one CPU, `accelerator` on one accelerator, and `plain` everywhere else."""
     if needs_plain_form(arrays):
         return plain()
     return lax.platform_dependent(cpu=cpu, default=accelerator or plain)
@@ -116,7 +116,7 @@ def _resharded(arrays: T, mesh: AbstractMesh | None, spec: PartitionSpec) -> T:
 
 
 def replicated(arrays: T) -> T:
-    """Whole copies on each device, since a loop over an Explicit axis raises."""
+    """Gives each device a whole copy of the arrays, since JAX cannot loop over an Explicit axis."""
     return _resharded(arrays, _explicit_mesh(arrays), PartitionSpec())
 
 
@@ -137,6 +137,6 @@ def largest(values: jax.Array, axis_name: AxisName) -> jax.Array:
 
 
 def broadcast_like(array: jax.Array, other: jax.Array) -> jax.Array:
-    """`array`, broadcast against `other` and sharded as it is."""
+    """Broadcasts `array` against `other`, and shards it in the same way."""
     padded = jnp.expand_dims(array, range(other.ndim - array.ndim))
     return padded + jnp.zeros_like(other, array.dtype)

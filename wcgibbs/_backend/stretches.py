@@ -1,6 +1,7 @@
-"""Finds the stretches of a program that touch only small arrays, and makes each one CPU kernel.
+"""Compiles each *stretch* of a program as one CPU kernel.
 
-A short solve is a single stretch. In a long one, the stretches are the arithmetic between passes.
+A stretch is a run of consecutive operations that touch only small arrays. A solve on few atoms is a
+single stretch. On many atoms, the stretches are the scalar arithmetic between passes.
 """
 
 import functools
@@ -31,7 +32,7 @@ _INLINE = _CONTROL | {
 
 
 def in_few_kernels(function: Callable[..., T], *arguments: Any) -> T:
-    """Calls `function`. It has no derivative, and `vmap` must come inside, to show the sizes."""
+    """Calls `function`. Not differentiable. Put any `vmap` inside, so that true sizes are seen."""
     if not can_mark(arguments):
         return function(*arguments)
     jaxpr, closure, structure = detach(function, *arguments)
@@ -40,7 +41,7 @@ def in_few_kernels(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _joined(jaxpr: Jaxpr) -> Jaxpr:
-    """With one equation in place of each stretch."""
+    """The same program, with one equation in place of each stretch."""
     needed = {x for x in jaxpr.outvars if isinstance(x, Var)}
     backwards: list[JaxprEqn] = []
     for small, group in itertools.groupby(reversed(jaxpr.eqns), _is_small):
@@ -87,7 +88,7 @@ def _is_small(equation: JaxprEqn) -> bool:
 
 
 def _fits_in_a_kernel(equation: JaxprEqn) -> bool:
-    """A fold in lanes does not: if only one of its results is used, XLA hands it to a library."""
+    """A mapped `map_reduce` does not: XLA hands it to a library if only one result is used."""
     types: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
     return (
         equation.primitive.name in _INLINE

@@ -1,46 +1,49 @@
-"""Every threshold that trades one form of a kernel for another. None changes an answer.
+"""The thresholds at which one implementation is chosen over another, for speed.
 
-They were measured with jax 0.10.2 on x86 CPUs. After changing one, run the benchmarks.
+They do not change what is computed, but they can change the last digits of a result: they set the
+order of sums, a solver's first guess, and whether a sweep is solved exactly or on binned atoms (to
+within `Binned.tolerance`). They were measured with jax 0.10.2 on x86 CPUs. After changing one, run
+the benchmarks.
 """
 
 # Passes over the data (`cpu_map_reduce.py`).
-SERIAL = 24  # In lanes, so many terms added one by one cost less than a further reduction.
-LONG_PASS = 2**15  # From here a library reduction of the partial results repays its start-up.
-PASS_BLOCK = 2**18  # Keeps the partial results in cache.
-UNROLL_BUDGET = 270  # LLVM unrolls up to 300 instructions, and ours is an estimate.
+SERIAL = 24  # In lanes, adding this many terms one by one costs less than another reduction.
+LONG_PASS = 2**15  # From this size, XLA's library reduction is worth its start-up time.
+PASS_BLOCK = 2**18  # Blocks of this many numbers keep the partial results in cache.
+UNROLL_BUDGET = 270  # LLVM unrolls up to 300 instructions, and our count is only an estimate.
 VECTOR = 8  # Unless a strip's length is a multiple of this, a pass is six times slower.
-ROUND_SIZE = 64  # The shortest row that is vectorised. A pass over a multiple wastes nothing.
+ROUND_SIZE = 64  # The shortest row that is vectorised. Multiples of it need no padding.
 
-# XLA makes about one fusion of so few small operations anyway (`stretches.py`).
+# XLA fuses fewer small operations than this into about one kernel anyway (`stretches.py`).
 MIN_STRETCH = 10
 
 # Lanes (`lanes.py`).
-LANE_CHUNK = 2**18  # The atoms of all the lanes that are solved together stay in cache.
+LANE_CHUNK = 2**18  # Lanes are solved in chunks of this many atoms, which stay in cache.
 LONG_LANE = 512  # From this many atoms, a pass costs more than the scalar work around it.
 
-# First guesses, from every so many atoms.
-SAMPLE = 2**15
+# A first guess on a large array comes from a strided sample of its atoms.
+SAMPLE = 2**15  # About how many atoms the sample holds.
 MIN_STRIDE = 7  # A denser sample costs more than the pass that it saves.
 
-# From here, a pass to see that the weights are equal repays compiling the unweighted solve too.
+# From this many atoms, testing for equal weights is worth also compiling the unweighted solver.
 EQUAL_WEIGHTS = 2**16
 
-# Up to here, a masked reduction for each group is faster than one scatter.
+# Up to this many groups, a masked reduction for each one is faster than a scatter.
 FEW_GROUPS = 8
 
-# Sweeps.
-MIN_RADII = 3  # Binning costs about this many solves.
-MIN_COMPRESSION = 4  # Below this many atoms for each binned one, the solves cost no more.
-IN_TURN = 2048  # On so few, a loop over radii is as fast as lanes, and compiles as one kernel.
-MIN_CUTS = 6  # The least radii for the passes that find many quantiles at once,
-MIN_ATOMS_A_CUT = 16  # whose tables must not dwarf the data.
-BIN_RUN = 2**16  # So many atoms are counted exactly in float32, weights and all.
+# Sweeps over many radii.
+MIN_RADII = 3  # Binning the atoms costs about as much as this many solves.
+MIN_COMPRESSION = 4  # Binning must shrink the atoms by this factor to be worth its cost.
+IN_TURN = 2048  # On this few atoms, a loop over radii is as fast as `vmap`, and is one kernel.
+MIN_CUTS = 6  # From this many radii, their quantiles are found together, in shared passes.
+MIN_ATOMS_A_CUT = 16  # With fewer atoms for each radius, those passes' tables outgrow the data.
+BIN_RUN = 2**16  # A float32 histogram adds up this many atoms exactly, even if they are weighted.
 
-# On an accelerator a block must dwarf the cost of launching its kernels, but not fill the memory.
+# On an accelerator, a block must take far longer than launching its kernels, yet fit in memory.
 ACCELERATOR_BLOCK = 2**24
 
-# The numbers in a block of a stream: on CPU, where they stay in cache, and on an accelerator.
+# How many numbers a block of a `Stream` holds: on CPU, to stay in cache, and on an accelerator.
 STREAM_BLOCKS = 2**18, 2**26
 
-# Not a matter of speed: XLA numbers entries with 32-bit integers unless x64 is on.
+# This is a hard limit: unless x64 is on, XLA indexes arrays with 32-bit integers.
 MAX_INDEX = 2**31 - 1

@@ -1,1 +1,1 @@
-"""What everything is built from: pytrees, statuses, and arithmetic on log-weights."""
+"""The building blocks of the solvers: pytrees, statuses, and arithmetic on log-weights."""

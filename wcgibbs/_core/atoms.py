@@ -1,4 +1,4 @@
-"""The kernels' view of a measure and a loss."""
+"""`Atoms`: losses and their masses, in the form that the solvers take."""
 
 import dataclasses
 import math
@@ -14,11 +14,14 @@ from wcgibbs._core.pytree import pytree_dataclass, static
 
 @pytree_dataclass
 class Atoms:
-    """Losses of any shape with their masses: log-weights, weights, a mask, or none if equal.
+    """Losses of any shape, with masses given by `log_weights`, `weights`, a `mask` or nothing.
 
-    Weights are kept as they came, since their logs would cost a pass and a copy.
-    Masses are relative, and so are normalised, unless they are `absolute`, as a `Measure`'s are.
-    Then a total within `rounding` of 1 counts as 1.
+    An atom is *live* if it has mass. With no weights, all live atoms have equal mass. `weights` are
+    not converted to logs, which would cost a pass and a copy. If `axis_name` is set, these are one
+    shard of the atoms, and reductions run across that axis.
+
+    The solvers normalise the masses unless they are `absolute`, as those of a `Measure` are. An
+    absolute total within `rounding` of 1 counts as 1.
     """
 
     losses: Array
@@ -38,7 +41,7 @@ class Atoms:
         return not self.weighted and self.mask is None
 
     def only_live(self, values: Array, otherwise: Array | float = 0.0) -> Array:
-        """`values` on the atoms with mass, and `otherwise` on the rest."""
+        """Returns `values` on the live atoms (those with mass), and `otherwise` on the rest."""
         if self.log_weights is not None:
             return jnp.where(self.log_weights == -jnp.inf, otherwise, values)
         if self.weights is not None:
@@ -46,7 +49,7 @@ class Atoms:
         return values if self.mask is None else jnp.where(self.mask, values, otherwise)
 
     def only(self, kept: Array) -> "Atoms":
-        """With no mass on the atoms that are not `kept`."""
+        """Removes the mass of the atoms that are not `kept`."""
         if self.log_weights is not None:
             log_weights = jnp.where(kept, self.log_weights, -jnp.inf)
             return dataclasses.replace(self, log_weights=log_weights)
@@ -55,7 +58,7 @@ class Atoms:
         return dataclasses.replace(self, mask=kept if self.mask is None else kept & self.mask)
 
     def with_mask_in_weights(self) -> "Atoms":
-        """Gives masked atoms a weight of 0. Every other method ignores a mask beside weights."""
+        """Gives masked atoms a weight of 0. Other methods ignore a mask if there are weights."""
         if self.mask is None or not self.weighted:
             return self
         return dataclasses.replace(self.only(self.mask), mask=None)
@@ -64,7 +67,7 @@ class Atoms:
         return self.only(self.losses != -jnp.inf)
 
     def masses(self, log_unit: Array) -> Array:
-        """Each atom's mass in units of `exp(log_unit)`; equal masses are each 1."""
+        """Each atom's mass divided by `exp(log_unit)`. With no weights, each live atom has 1."""
         if self.log_weights is not None:
             return jnp.exp(self.log_weights - log_unit)
         if self.weights is not None:
@@ -72,7 +75,7 @@ class Atoms:
         return self.only_live(jnp.ones_like(self.losses))
 
     def tilted(self, exponent: Array, log_unit: Array) -> Array:
-        """`masses(log_unit) * exp(exponent)`, even where the two factors are out of range."""
+        """`masses(log_unit) * exp(exponent)`, even if either factor would overflow or underflow."""
         if self.log_weights is not None:
             return jnp.exp((self.log_weights - log_unit) + exponent)
         if self.weights is not None:
@@ -81,7 +84,7 @@ class Atoms:
         return self.only_live(jnp.exp(exponent))
 
     def log_masses(self, roughly: bool = False) -> Array:
-        """`roughly` saves a logarithm. It errs by 0.1, and takes 0 for the least normal weight."""
+        """The log of each atom's mass. `roughly` takes the cheaper `rough_log` of any `weights`."""
         if self.log_weights is not None:
             return self.log_weights
         if self.weights is not None and roughly:
@@ -90,16 +93,11 @@ class Atoms:
             return safe_log(self.weights)
         return self.only_live(jnp.zeros_like(self.losses), -jnp.inf)
 
-    def in_logs(self) -> "Atoms":
-        if self.weights is None:
-            return self
-        return dataclasses.replace(self, log_weights=self.log_masses(), weights=None)
-
     def log_mass(self) -> Array:
         return self.log_total(self.log_masses())
 
     def log_total(self, log_terms: Array) -> Array:
-        """The log of a sum over the atoms, across `axis_name` too."""
+        """The log-sum-exp of `log_terms` over the atoms, across `axis_name` too."""
         peak = finite_or_zero(largest(log_terms, self.axis_name))
         return peak + safe_log(total(jnp.exp(log_terms - peak), self.axis_name))
 
@@ -109,13 +107,13 @@ class Atoms:
         return self.only_live(log_masses - self.log_total(log_masses), -jnp.inf)
 
     def given(self, event: Array) -> tuple[Array, Array]:
-        """The normalised log-masses given an event, and minus the log of its probability."""
+        """Conditions on `event`: returns the normalised log-masses, and `-log P(event)`."""
         log_shares = jnp.where(event, self.log_shares(), -jnp.inf)
         log_chance = self.log_total(log_shares)
         return log_shares - finite_or_zero(log_chance), -log_chance
 
     def extremes(self) -> tuple[Array, Array]:
-        """The largest and the smallest loss with mass, with no derivative."""
+        """The largest and the smallest loss of the live atoms. They have no derivative."""
         top, depth = (
             largest(self.only_live(x, -jnp.inf), self.axis_name)
             for x in (self.losses, -self.losses)
@@ -123,10 +121,11 @@ class Atoms:
         return top, -depth
 
     def on_top(self) -> Array:
+        """Which atoms, live or not, have the largest live loss."""
         return self.losses == self.extremes()[0]
 
     def standard(self, inverse_scale: Array) -> "Atoms":
-        """With scaled losses, which are 0 where there is no mass, and normalised log-weights."""
+        """Scales the losses, zeroes those that have no mass, and normalises the log-weights."""
         losses = self.only_live(self.losses) * inverse_scale
         return Atoms(losses, self.log_shares(), None, self.axis_name)
 
@@ -141,5 +140,5 @@ class Atoms:
         return unit & (log_masses.min() == heaviest)
 
     def deviations(self, inverse_scale: Array, centre: Array) -> Array:
-        """Scaled losses less `centre`, and 0 where there is no mass."""
+        """`losses * inverse_scale - centre` on the live atoms, and 0 on the rest."""
         return self.only_live(self.losses * inverse_scale - centre)

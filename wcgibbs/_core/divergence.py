@@ -1,6 +1,6 @@
-"""Divergences between log-weights on one support, exact even between nearly equal measures.
+"""Divergences between log-weights on one support, accurate even for nearly equal measures.
 
-Each reduces the last axis.
+Each one sums over the last axis.
 """
 
 import math
@@ -20,9 +20,9 @@ SERIES_RADIUS = 0.5
 
 
 def kl_series(d: Array) -> Array:
-    """`d exp(d) - expm1(d)` to full relative precision, for `|d| <= SERIES_RADIUS`.
+    """`d exp(d) - expm1(d)` by its Taylor series, to full precision for `|d| <= SERIES_RADIUS`.
 
-    With `d` the log-ratio of two measures, this is the density of their KL. It is never negative.
+    With `d = log(p / q)`, this is `kl_density` divided by `q`. It is never negative.
     """
     order = 8 if d.dtype == jnp.float32 else 16
     series: Array | float = 0.0
@@ -47,7 +47,8 @@ def kl_density(log_p: Array, log_q: Array, p: Array | None = None) -> Array:
 def kl(log_p: Array, log_q: Array, rounding: float | None = None) -> Array:
     """`sum p log(p / q)`. A mass within `rounding` of 1 counts as 1."""
     rounding = rounding or max(rounding_of_mass(log_p.dtype), rounding_of_mass(log_q.dtype))
-    # The masses are taken out first: the density would add a large one only to subtract it.
+    # Both measures are normalised first. Otherwise `kl_density` would add a large total mass that
+    # must then be subtracted, which loses digits.
     (peak_p, rest_p), (peak_q, rest_q) = (_log_mass(x, rounding) for x in (log_p, log_q))
     inner = kl_density((log_p - peak_p) - rest_p, (log_q - peak_q) - rest_q).sum(-1)
     log_ratio = ((peak_p - peak_q) + (rest_p - rest_q))[..., 0]
@@ -58,9 +59,9 @@ def kl(log_p: Array, log_q: Array, rounding: float | None = None) -> Array:
 
 
 def _log_mass(log_weights: Array, rounding: float) -> tuple[Array, Array]:
-    """Two parts, whose sum would round away the digits that a large offset leaves.
+    """The log of the total mass, as two terms that are kept apart to save digits.
 
-    Both are 0 for no mass, and for a mass that counts as 1.
+    Both are 0 if there is no mass, or if the mass is within `rounding` of 1.
     """
     peak, rest = peak_and_rest(log_weights, -1)
     rest = jnp.where(rest == -jnp.inf, 0, rest)
@@ -72,7 +73,7 @@ def jeffreys(log_p: Array, log_q: Array) -> Array:
     return (kl_density(log_p, log_q) + kl_density(log_q, log_p)).sum(-1)
 
 
-def _larger_and_drop(log_p: Array, log_q: Array) -> tuple[Array, Array]:
+def _larger_and_ratio_m1(log_p: Array, log_q: Array) -> tuple[Array, Array]:
     """The larger log-weight, and `smaller / larger - 1`."""
     ordered = log_p >= log_q
     high, low = jnp.where(ordered, log_p, log_q), jnp.where(ordered, log_q, log_p)
@@ -82,30 +83,31 @@ def _larger_and_drop(log_p: Array, log_q: Array) -> tuple[Array, Array]:
 
 
 def jensen_shannon(log_p: Array, log_q: Array) -> Array:
-    high, drop = _larger_and_drop(log_p, log_q)
-    log_middle = high + jnp.log1p(drop / 2)
+    high, ratio_m1 = _larger_and_ratio_m1(log_p, log_q)
+    log_middle = high + jnp.log1p(ratio_m1 / 2)
     return (kl_density(log_p, log_middle) + kl_density(log_q, log_middle)).sum(-1) / 2
 
 
 def total_variation(log_p: Array, log_q: Array) -> Array:
-    high, drop = _larger_and_drop(log_p, log_q)
+    high, ratio_m1 = _larger_and_ratio_m1(log_p, log_q)
     # Where the two agree, 0 is the subgradient that favours neither.
-    return (jnp.exp(high) * jnp.where(drop == 0, 0, -drop)).sum(-1) / 2
+    return (jnp.exp(high) * jnp.where(ratio_m1 == 0, 0, -ratio_m1)).sum(-1) / 2
 
 
 def difference(log_p: Array, log_q: Array) -> Array:
     """`p - q` for each atom, and 0 where they differ by no more than their rounding."""
-    high, drop = _larger_and_drop(log_p, log_q)
-    drop = snap(drop, 2 * rounding_of_weights(lax.stop_gradient(high)))
-    return jnp.exp(high) * jnp.where(log_p >= log_q, -drop, drop)
+    high, ratio_m1 = _larger_and_ratio_m1(log_p, log_q)
+    ratio_m1 = snap(ratio_m1, 2 * rounding_of_weights(lax.stop_gradient(high)))
+    return jnp.exp(high) * jnp.where(log_p >= log_q, -ratio_m1, ratio_m1)
 
 
 def kl_of_log_density(
     log_reference: Array, log_density: Array, weights: Array | None = None
 ) -> Array:
-    """`kl_density` from the log-ratio itself, whose digits a sum of log-weights would round.
+    """`kl_density` of a shifted measure from the reference, given the log of their ratio.
 
-    Pass the shifted measure's `weights` if both logs can be so large that their sum is inexact.
+    Adding that log-ratio to the reference's log-weights would round away its digits. If both logs
+    can be so large that even their sum is inexact, pass the shifted measure's `weights`.
     """
     reference, near = jnp.exp(log_reference), abs(log_density) < SERIES_RADIUS
     absent = (log_reference == -jnp.inf) | (log_density == -jnp.inf)

@@ -1,4 +1,4 @@
-"""The exponential tilt at a given temperature, and its normaliser."""
+"""The exponential tilt at a given temperature, and the cumulants of a loss."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from wcgibbs._core.floats import exponent_of, power_of_two
 from wcgibbs._core.logspace import finite_or_zero, log_normalize, safe_log
 from wcgibbs._core.status import nan_unless
 
-_MILD = 40.0  # The largest exponent that is summed as an expm1.
+_MAX_EXPM1 = 40.0  # The largest exponent that is summed as an expm1.
 
 
 class InverseBeta(NamedTuple):
@@ -38,41 +38,41 @@ def invert(beta: Array) -> InverseBeta:
     return InverseBeta(jnp.where(beta == 0, jnp.inf, jnp.where(jnp.isinf(beta), 0, t)), unit)
 
 
-def _favoured(atoms: Atoms, inverse: InverseBeta) -> Array:
-    """The loss that the tilt favours most."""
+def _extreme_loss(atoms: Atoms, inverse: InverseBeta) -> Array:
+    """The live loss that the tilt moves toward: the largest, or the smallest if beta < 0."""
     signed = atoms.only_live(inverse.sign * atoms.losses, -jnp.inf)
     return inverse.sign * largest(signed, atoms.axis_name)
 
 
 def _exponent(atoms: Atoms, inverse: InverseBeta, anchor: Array) -> Array:
-    """`(losses - anchor) / beta`. An infinite loss that the tilt shuns gives -inf."""
-    frozen = jnp.isinf(inverse.t)
-    shunned = inverse.sign * atoms.losses == -jnp.inf
+    """`(losses - anchor) / beta`, or -inf for an infinite loss that the tilt moves away from."""
+    zero_beta = jnp.isinf(inverse.t)
+    repelled = inverse.sign * atoms.losses == -jnp.inf
     bound = float(jnp.finfo(anchor.dtype).max) ** 0.75
-    difference = atoms.only_live(jnp.where(shunned, 0, atoms.losses - anchor))
+    difference = atoms.only_live(jnp.where(repelled, 0, atoms.losses - anchor))
     scaled = jnp.where(
         inverse.unit == 1, difference, jnp.clip(difference * inverse.unit, -bound, bound)
     )
-    excluded = shunned | (frozen & (inverse.sign * difference < 0))
-    return jnp.where(excluded, -jnp.inf, jnp.where(frozen, 0, inverse.t) * scaled)
+    excluded = repelled | (zero_beta & (inverse.sign * difference < 0))
+    return jnp.where(excluded, -jnp.inf, jnp.where(zero_beta, 0, inverse.t) * scaled)
 
 
-def _likeliest(atoms: Atoms, inverse: InverseBeta, favoured: Array) -> Array:
-    """The loss of the tilt's heaviest atom, from which the exponents that matter are small.
+def _modal_loss(atoms: Atoms, inverse: InverseBeta, extreme: Array) -> Array:
+    """The loss of the tilt's heaviest atom. Measured from it, the exponents that matter are small.
 
-    The favoured loss would not do: its atom may be so light that the tilt leaves it no mass.
+    The extreme loss would not do, since its atom may be so light that the tilt leaves it no mass.
     """
     if not atoms.weighted:
-        return favoured
-    tilted = lax.stop_gradient(atoms.log_masses() + _exponent(atoms, inverse, favoured))
+        return extreme
+    tilted = lax.stop_gradient(atoms.log_masses() + _exponent(atoms, inverse, extreme))
     heaviest = (tilted == largest(tilted, atoms.axis_name)) & jnp.isfinite(tilted)
     signed = largest(jnp.where(heaviest, inverse.sign * atoms.losses, -jnp.inf), atoms.axis_name)
-    return jnp.where(jnp.isfinite(signed + favoured), inverse.sign * signed, favoured)
+    return jnp.where(jnp.isfinite(signed + extreme), inverse.sign * signed, extreme)
 
 
 def log_tilt(atoms: Atoms, inverse: InverseBeta) -> Array:
     """The normalised log-weights of the tilt; all NaN if there is no such measure."""
-    anchor = _likeliest(atoms, inverse, _favoured(atoms, inverse))
+    anchor = _modal_loss(atoms, inverse, _extreme_loss(atoms, inverse))
     log_masses = atoms.log_masses() - finite_or_zero(largest(atoms.log_masses(), None))
     tilted = log_masses + _exponent(atoms, inverse, anchor)
     exists = (tilted < jnp.inf).all() & (tilted > -jnp.inf).any()
@@ -80,10 +80,10 @@ def log_tilt(atoms: Atoms, inverse: InverseBeta) -> Array:
 
 
 def cumulant(atoms: Atoms, inverse: InverseBeta) -> tuple[Array, Array]:
-    """`(anchor, excess)` with `log E exp(loss / beta) = anchor / beta + excess`.
+    """Returns `(anchor, excess)` such that `log E exp(loss / beta) = anchor / beta + excess`.
 
-    The expectation is under the normalised atoms. At a beta of inf the anchor is the mean, at 0
-    the largest loss, and only there does it carry a derivative.
+    The expectation is under the normalised masses. The anchor is the mean if beta is inf, and the
+    largest loss if beta is 0. Only in those two cases does it carry a derivative.
     """
     axis_name = atoms.axis_name
     log_masses = atoms.log_masses() - largest(atoms.log_masses(), axis_name)
@@ -91,36 +91,35 @@ def cumulant(atoms: Atoms, inverse: InverseBeta) -> tuple[Array, Array]:
     weights = jnp.exp(log_masses) / mass
     losses = atoms.only_live(atoms.losses)
     mean = total(weights * finite_or_zero(losses), axis_name)
-    flaw = total(lax.stop_gradient(jnp.where(jnp.isfinite(losses), 0, losses)), axis_name)
-    favoured = _favoured(atoms, inverse)
+    nonfinite = total(lax.stop_gradient(jnp.where(jnp.isfinite(losses), 0, losses)), axis_name)
+    extreme = _extreme_loss(atoms, inverse)
 
-    # The usual log-sum-exp, whose error is beta times a rounding error.
-    likeliest = _likeliest(atoms, inverse, favoured)
-    log_tilted = log_masses + _exponent(atoms, inverse, likeliest)
+    # First the usual log-sum-exp. Once multiplied by beta, its rounding error grows with beta.
+    modal = _modal_loss(atoms, inverse, extreme)
+    log_tilted = log_masses + _exponent(atoms, inverse, modal)
     peak = finite_or_zero(largest(log_tilted, axis_name))
     tilted = jnp.exp(log_tilted - peak)
     tilted_mass = total(tilted, axis_name)
-    rough = peak + safe_log(tilted_mass / mass)
+    plain = peak + safe_log(tilted_mass / mass)
 
-    # About a point near the result, a sum of expm1 is small and keeps its digits at any large
-    # beta. Where beta exceeds the losses' range the mean is such a point, and `rough` is not.
+    # Then a sum of expm1, centred near the result, which is small and so keeps its digits however
+    # large beta is. The first estimate gives the centre, except where beta exceeds the range of the
+    # losses: there it is too inexact, and the mean is close enough.
     top, bottom = atoms.extremes()
-    gentle = abs(inverse.t) * ((top - bottom) * inverse.unit) < 1
-    near = lax.stop_gradient(jnp.where(gentle, mean, likeliest + rough / inverse.t / inverse.unit))
-    mild = (inverse.t * ((favoured - near) * inverse.unit) < _MILD) & (flaw == 0)
-    anchor = jnp.where(mild, near, likeliest)
-    exponent = jnp.where(mild, _exponent(atoms, inverse, anchor), 0)
-    excess = jnp.where(mild, jnp.log1p(total(weights * jnp.expm1(exponent), axis_name)), rough)
+    big_beta = abs(inverse.t) * ((top - bottom) * inverse.unit) < 1
+    near = lax.stop_gradient(jnp.where(big_beta, mean, modal + plain / inverse.t / inverse.unit))
+    by_expm1 = (inverse.t * ((extreme - near) * inverse.unit) < _MAX_EXPM1) & (nonfinite == 0)
+    anchor = jnp.where(by_expm1, near, modal)
+    exponent = jnp.where(by_expm1, _exponent(atoms, inverse, anchor), 0)
+    excess = jnp.where(by_expm1, jnp.log1p(total(weights * jnp.expm1(exponent), axis_name)), plain)
 
     on_top = total(tilted * finite_or_zero(losses - anchor), axis_name) / tilted_mass
     anchor = jnp.where(jnp.isinf(inverse.t), anchor + on_top, anchor)
-    anchor = jnp.where(inverse.t == 0, mean + flaw, anchor)
-    unbounded = jnp.isinf(favoured) & (
-        largest(jnp.isnan(losses).astype(mass.dtype), axis_name) == 0
-    )
+    anchor = jnp.where(inverse.t == 0, mean + nonfinite, anchor)
+    unbounded = jnp.isinf(extreme) & (largest(jnp.isnan(losses).astype(mass.dtype), axis_name) == 0)
     return anchor, jnp.where(unbounded & (mass > 0) & ~jnp.isnan(inverse.t), 0, excess)
 
 
 def variance_and_third(m1: Array, m2: Array, m3: Array) -> tuple[Array, Array]:
-    """The second and third central moments. They lose digits unless `m1` is small."""
+    """The second and third central moments from raw ones. They lose digits unless `m1` is small."""
     return jnp.maximum(m2 - m1 * m1, 0), m3 - m1 * (3 * m2 - 2 * m1 * m1)

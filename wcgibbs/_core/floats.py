@@ -7,7 +7,7 @@ from jax import Array, lax
 
 
 def power_of_two(exponent: Array, dtype: jnp.dtype) -> Array:
-    """Exactly `2 ** exponent`, kept within the normal numbers, and so is its inverse."""
+    """Exactly `2 ** exponent`, clipped so that both it and its inverse are normal numbers."""
     info = jnp.finfo(dtype)
     normal = jnp.clip(exponent, info.minexp, -info.minexp).astype(f"int{info.bits}")
     return lax.bitcast_convert_type((normal + (info.maxexp - 1)) << info.nmant, dtype)
@@ -20,14 +20,14 @@ def exponent_of(value: Array) -> Array:
 
 
 def rough_log(value: Array) -> Array:
-    """Within 0.1 of the log of a normal number, whose bits are nearly linear in it. Finite at 0."""
+    """The log to within 0.1, read from the float's bits. It takes 0 as about the least normal."""
     info = jnp.finfo(value.dtype)
     bits = lax.bitcast_convert_type(value, f"int{info.bits}").astype(value.dtype)
     return bits * (math.log(2) / 2**info.nmant) - math.log(2) * (info.maxexp - 1)
 
 
 def ordinal_of(value: Array) -> Array:
-    """Unsigned integers that are ordered as the floats are. The two zeros are one."""
+    """Maps floats to unsigned integers that sort in the same order. -0.0 and 0.0 map to one."""
     bits = jnp.finfo(value.dtype).bits
     code = lax.bitcast_convert_type(jnp.where(value == 0, 0, value), f"uint{bits}")
     sign = code.dtype.type(1 << (bits - 1))
@@ -40,13 +40,16 @@ def from_ordinal(ordinal: Array, dtype: jnp.dtype) -> Array:
 
 
 def bounded(value: Array) -> Array:
-    """Above -inf with room to spare, so that a weight of 0 times it is 0."""
+    """Raises -inf to a finite number far from overflow, so that 0 times the result is 0."""
     lowest = -float(jnp.finfo(value.dtype).max) / 4
     return jnp.where(value < lowest, lowest, value)
 
 
 def at_least(value: Array, negative: Array) -> Array:
-    """`maximum(value, negative)` in one instruction. It may drop a NaN, and has no derivative."""
+    """`maximum(value, negative)` in one instruction, for a bound below 0.
+
+    It may drop a NaN, and has no derivative.
+    """
     unsigned = f"uint{jnp.finfo(value.dtype).bits}"
     codes = (lax.bitcast_convert_type(x, unsigned) for x in (value, negative))
     return lax.bitcast_convert_type(jnp.minimum(*codes), value.dtype)

@@ -1,5 +1,6 @@
-"""Reductions by group over atoms of any shape, which may be sharded or mapped."""
+"""Sums and maxima by group, over atoms of any shape that may be sharded or mapped."""
 
+import dataclasses
 import functools
 
 import jax
@@ -15,11 +16,11 @@ from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero, safe_log
 from wcgibbs._core.segments import segment_sum
 from wcgibbs._core.status import nan_unless
-from wcgibbs._core.stream import Block, stream_of
+from wcgibbs._core.stream import AtomBlock, stream_of
 
 
 def _by_masks(values: Array, groups: Array, size: int, how: Reducer) -> Array:
-    """One pass with a reduction for each group, which for a few is far faster than a scatter."""
+    """Makes one pass with a masked reduction for each group. For a few, it beats a scatter."""
 
     def terms(pair: tuple[Array, Array]) -> list[Array]:
         return [jnp.where(pair[1] == group, pair[0], how.identity) for group in range(size)]
@@ -28,7 +29,7 @@ def _by_masks(values: Array, groups: Array, size: int, how: Reducer) -> Array:
 
 
 def _by_scatter(values: Array, groups: Array, size: int) -> Array:
-    def of_block(block: Block) -> Array:
+    def of_block(block: AtomBlock) -> Array:
         atoms, own = block
         return segment_sum(atoms.only_live(atoms.losses).ravel(), own.ravel(), size)
 
@@ -36,6 +37,8 @@ def _by_scatter(values: Array, groups: Array, size: int) -> Array:
 
 
 def group_sums(values: Array, groups: Array, size: int, axis_name: AxisName) -> Array:
+    """The sum of the `values` in each of `size` groups. It is differentiable."""
+
     def rule(_: Array, inputs: tuple[Array, Array], tangents: tuple[Array, None]) -> Array:
         if size <= FEW_GROUPS:
             return jnp.stack([jnp.where(inputs[1] == g, tangents[0], 0).sum() for g in range(size)])
@@ -53,7 +56,7 @@ def group_sums(values: Array, groups: Array, size: int, axis_name: AxisName) -> 
 
 
 def group_maxima(values: Array, groups: Array, size: int, axis_name: AxisName) -> Array:
-    """They have no derivative."""
+    """The largest of the `values` in each of `size` groups. It has no derivative."""
     if size <= FEW_GROUPS:
         peaks = _by_masks(values, groups, size, MAX)
     else:
@@ -65,7 +68,7 @@ def group_maxima(values: Array, groups: Array, size: int, axis_name: AxisName) -
 
 
 def for_each_atom(by_group: Array, groups: Array) -> Array:
-    """Each atom's entry of `by_group`, or 0 if its group is out of range."""
+    """Looks up each atom's group in `by_group`. A group that is out of range gives 0."""
     if len(by_group) <= FEW_GROUPS:
         entries = (jnp.where(groups == group, entry, 0) for group, entry in enumerate(by_group))
         return functools.reduce(jnp.add, entries)
@@ -89,12 +92,16 @@ def any_outside(atoms: Atoms, groups: Array, size: int) -> Array:
 
 
 def pool(atoms: Atoms, groups: Array, size: int) -> Atoms:
-    """One atom a group, with its mean loss and its mass. A group out of range makes them NaN."""
-    atoms = atoms.in_logs()
+    """Replaces each group by one atom, with the group's mean loss and total mass.
+
+    If an atom with mass has a group that is out of range, all the means are NaN.
+    """
+    if atoms.weights is not None:
+        atoms = dataclasses.replace(atoms, log_weights=atoms.log_masses(), weights=None)
     sums = functools.partial(group_sums, groups=groups, size=size, axis_name=atoms.axis_name)
     if atoms.log_weights is None:
         log_units = jnp.zeros(size, atoms.losses.dtype)
-    else:  # Each group in its own unit, in which it cannot underflow.
+    else:  # Masses are relative to their group's heaviest atom, so that none underflows.
         log_units = finite_or_zero(group_maxima(atoms.log_weights, groups, size, atoms.axis_name))
     masses = atoms.masses(for_each_atom(log_units, groups))
     mass, first = sums(masses), sums(masses * atoms.only_live(atoms.losses))

@@ -1,4 +1,4 @@
-"""Arithmetic on log-weights, in which -inf is no mass and never makes a NaN or a NaN gradient."""
+"""Arithmetic on log-weights. -inf means no mass, and never causes a NaN value or gradient."""
 
 from typing import TypeVar
 
@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 _SNAP_ULPS = 64
-_LOG_OF_TINIEST = 750.0  # No float64 weight has a log of greater size.
+_LOG_OF_TINIEST = 750.0  # The log of every positive float64 is smaller than this in magnitude.
 
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
@@ -24,7 +24,7 @@ def rounding_of_weights(log_weights: AnyArray) -> AnyArray:
 
 
 def snap(value: Array, tolerance: Array | float) -> Array:
-    """0 in place of a value within `tolerance` of 0. Derivatives still see the value."""
+    """Rounds a value within `tolerance` of 0 to exactly 0, without changing its derivatives."""
     fixed = lax.stop_gradient(value)
     return value - jnp.where(abs(fixed) <= tolerance, fixed, 0)
 
@@ -48,7 +48,7 @@ def rescale(value: Array, log_factor: Array) -> Array:
 
 
 def peak_and_rest(log_weights: Array, axis: int) -> tuple[Array, Array]:
-    """The largest log-weight and the rest of the log of the mass, both keeping `axis`."""
+    """Splits the log-sum-exp into the largest log-weight and a remainder. Both keep `axis`."""
     peak = finite_or_zero(lax.stop_gradient(log_weights).max(axis, keepdims=True))
     return peak, safe_log(jnp.exp(log_weights - peak).sum(axis, keepdims=True))
 
@@ -59,7 +59,7 @@ def log_sum_exp(log_weights: Array, axis: int = -1) -> Array:
 
 
 def promote(log_weights: Array, dtype: jnp.dtype) -> Array:
-    """The same weights in a dtype at least as wide. A mass that counted as 1 still does."""
+    """Casts log-weights to a dtype at least as wide. A mass that counted as 1 still does."""
     wide = log_weights.astype(dtype)
     if wide.dtype == log_weights.dtype:
         return wide
@@ -72,14 +72,14 @@ def log_add(a: Array, b: Array) -> Array:
 
 
 def log_normalize(log_weights: Array) -> Array:
-    """Scales the last axis to mass 1. No mass at all stays no mass."""
+    """Scales the last axis to mass 1. If it has no mass, it stays at -inf."""
     peak, rest = peak_and_rest(log_weights, -1)
     normalized = (log_weights - peak) - jnp.where(rest == -jnp.inf, 0, rest)
     return jnp.where(log_weights == -jnp.inf, -jnp.inf, normalized)
 
 
 def log_normalize_finely(log_weights: Array) -> Array:
-    """`log_normalize`, for one more pass, that keeps what a dominant atom lacks of mass 1."""
+    """Like `log_normalize`, but accurate for a weight very near 1. It costs one more pass."""
     shifted = log_weights - finite_or_zero(lax.stop_gradient(log_weights).max(-1, keepdims=True))
     peaks = (shifted == 0).astype(shifted.dtype)
     excess = (jnp.exp(shifted) - peaks).sum(-1, keepdims=True) + (peaks.sum(-1, keepdims=True) - 1)
@@ -88,14 +88,14 @@ def log_normalize_finely(log_weights: Array) -> Array:
 
 
 def softmax_and_log(log_weights: Array) -> tuple[Array, Array]:
-    """Each row's normalised weights and their logs, for one `exp` an entry. Rows need mass."""
+    """Each row's softmax and log-softmax, with one `exp` for each entry. Rows must have mass."""
     peak = lax.stop_gradient(log_weights)
     for _ in range(3):  # Halving first is several times as fast on CPU as one long maximum.
         half = -(-peak.shape[1] // 2)
         peak = jnp.maximum(peak[:, :half], peak[:, -half:])
     shifted = log_weights - peak.max(1, keepdims=True)
     weights = jnp.exp(shifted)
-    # As a product, since XLA on CPU would compute the `exp` again for a sum.
+    # The sum is a matrix product, since for a plain sum XLA on CPU would recompute the `exp`.
     mass = jnp.matmul(weights, jnp.ones_like(weights[0]), precision=lax.Precision.HIGHEST)[:, None]
     return weights * (1 / mass), shifted - jnp.log(mass)
 

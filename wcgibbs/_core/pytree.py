@@ -49,7 +49,8 @@ def pytree_dataclass(cls: type[T]) -> type[T]:
         return assemble(cls, **dict(zip(fixed + leaves, (*structure, *children), strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
-    if not cls.__module__.startswith("wcgibbs."):  # A user's ball, which may be defined twice.
+    # A user's class may be defined twice, and a name can be registered for export only once.
+    if not cls.__module__.startswith("wcgibbs."):
         return cls
     export.register_pytree_node_serialization(
         cls,
@@ -66,11 +67,12 @@ def exportable(cls: type[T]) -> type[T]:
 
 
 def _exported_name(cls: type) -> str:
-    """Leaves out the private module, so that a stored function outlives a move of the class."""
+    """The class's name without its private module, so that exports survive a move of the class."""
     return f"{cls.__module__.partition('.')[0]}.{cls.__qualname__}"
 
 
 def _as_tuples(value: Any) -> Any:
+    """Restores the tuples that JSON turned into lists."""
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 

@@ -1,8 +1,9 @@
-"""Independent draws from weighted atoms.
+"""Independent draws from weighted atoms, by inverse transform sampling on a tree of blocks.
 
-A float32 running total, like a float32 uniform, tells about 2^23 outcomes apart. So no choice here
-is among more than `_BLOCK`: a draw picks a block of atoms, and then an atom within it by a uniform
-of its own. Blocks are grouped into blocks in the same way.
+A float32 cumulative sum, like a float32 uniform, can tell only about 2^23 outcomes apart. So no
+single choice here is among more than `_BLOCK` outcomes: a draw picks a block of atoms, and then
+uses a new uniform to pick an atom within it. Blocks are grouped into larger blocks in the same way,
+and each level of that tree is a *tier*.
 """
 
 import bisect
@@ -18,7 +19,7 @@ _BLOCK = 2**_BLOCK_BITS
 
 
 def distribution_function(log_weights: Array) -> Array:
-    """The table that `draw` searches: running totals within each block, tier after tier.
+    """The table that `draw` searches: the cumulative sums within each block, tier after tier.
 
     They rise only at atoms with mass. The last entry is the whole mass, up to a positive factor.
     """
@@ -38,6 +39,7 @@ def draw(key: Array, cumulative: Array, shape: tuple[int, ...]) -> Array:
 
 
 def running_totals(masses: Array) -> Array:
+    """Cumulative sums that never fall, and rise only at atoms with mass."""
     # A parallel sum can rise or fall by rounding at an atom with no mass.
     return lax.cummax(jnp.where(masses == 0, 0, jnp.cumsum(masses, -1)), masses.ndim - 1)
 
@@ -57,7 +59,7 @@ def _table_length(size: int) -> int:
 
 
 def _starts_of_tiers(length: int) -> list[int]:
-    """Where each tier begins in a table of this length, from the atoms' own to the top."""
+    """The index at which each tier begins in a table of this length, the atoms' tier first."""
     if length <= _BLOCK:
         return [0]
     blocks = bisect.bisect_left(range(length), length, key=lambda n: _table_length(n * _BLOCK))

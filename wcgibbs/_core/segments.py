@@ -1,7 +1,8 @@
-"""Sums by group that do not drift.
+"""Sums by group whose rounding error does not grow with the number of terms.
 
-A scatter-add rounds at every step, and loses 1% of a million equal float32 terms. Here the
-leading bits of each term are added as integers, which is exact in any order.
+A scatter-add rounds at every step, and loses 1% of a million equal float32 terms. Here each term is
+scaled by its group's largest, and its leading bits are split into fixed-point integers (*limbs*).
+Those add up exactly in any order.
 """
 
 import functools
@@ -17,7 +18,7 @@ from wcgibbs._core.floats import exponent_of, power_of_two
 from wcgibbs._core.logspace import finite_or_zero, safe_log
 
 _RUN_BITS = 20
-_FEW = 256  # The drift of this many terms is within the rounding of a mass.
+_FEW = 256  # A plain sum of this many terms errs by no more than `rounding_of_mass`.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -35,7 +36,7 @@ def segment_sum(values: Array, segments: Array, size: int) -> Array:
             f"a sum by group takes at most {MAX_INDEX:,} rows; got {len(values):,}: split them "
             "with shard_map and pass axis_name"
         )
-    # Each run of rows is summed apart, so that no integer overflows however long they are.
+    # Each run of `2 ** run_bits` rows is summed separately, so that no int32 can overflow.
     run_bits = min(max(_RUN_BITS, size.bit_length()), 26)
     count_bits = min((len(values) - 1).bit_length(), run_bits)
     limb_bits = min(29 - count_bits, 20)

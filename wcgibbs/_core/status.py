@@ -52,7 +52,7 @@ class Status(enum.IntEnum):
 _ADVICE = {
     Status.INFEASIBLE: "the ball is empty: give the reference some mass, and use a gamma of at "
     "least -log(mass). A Distortion must be concave, and rise to 1",
-    Status.NONFINITE: "an input is NaN, a weight is negative or a loss is infinite: mend those "
+    Status.NONFINITE: "an input is NaN, a weight is negative or a loss is infinite: fix those "
     "entries or give them no mass",
     Status.MAX_STEPS: "the solver gave up: use float64, or losses that span fewer orders of "
     "magnitude",
@@ -73,12 +73,15 @@ def first_status(*cases: tuple[jax.Array, Status | jax.Array]) -> jax.Array:
 
 
 def is_answer(status: Codes) -> Codes:
-    """Whether a status is one of the three that need no caveat. All code decides that here."""
+    """Whether a status is `CONVERGED`, `REFERENCE` or `SATURATED`, and so can be trusted."""
     return status <= int(Status.SATURATED)
 
 
 def nan_unless(valid: jax.Array | bool, value: jax.Array) -> jax.Array:
-    """`value`, or NaN. A product, as `jnp.where` would leave a plausible gradient of zero."""
+    """Returns `value` if `valid`, or else NaN.
+
+    It multiplies, so that the gradient is NaN too. `jnp.where` would leave a plausible 0.
+    """
     return value * jnp.where(valid, 1, jnp.nan).astype(value.dtype)
 
 

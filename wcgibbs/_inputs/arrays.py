@@ -1,7 +1,7 @@
-"""Turns what users pass into arrays, and refuses what is known to be wrong before tracing.
+"""Converts what users pass into arrays, and refuses what is known to be wrong before tracing.
 
-Python and NumPy values stay on the host here, where they can be checked. JAX arrays pass through
-unread, since reading one would block on its device; the kernels report their faults as NaN.
+Python and NumPy values stay on the host here, where they can be checked. JAX arrays are passed on
+unread, since reading one would wait for its device. If they are invalid, the solvers return NaN.
 """
 
 import operator
@@ -30,7 +30,7 @@ class Dataclass(Protocol):
 
 
 Array = jax.Array
-# `list` and `tuple` admit nesting, which a `Sequence` of sequences would do for a string as well.
+# Nested input is typed as `list` or `tuple`, because a nested `Sequence` would also admit strings.
 ArrayLike = Array | np.ndarray | SupportsArray | float | Sequence[float] | list | tuple
 """A JAX or NumPy array, a number, a list, or a column of pandas, Polars or PyArrow."""
 PyTreeLike = ArrayLike | Mapping | Dataclass
@@ -85,9 +85,9 @@ def float_dtype(*arrays: HostOrDevice) -> np.dtype:
 
 
 def as_floats(value: ArrayLike, name: str) -> HostOrDevice:
-    """`value` in the dtype that it is computed in."""
+    """Converts `value` to the floating dtype that it will be computed in."""
     array = as_array(value, name)
-    with np.errstate(over="ignore"):  # The kernels report the inf.
+    with np.errstate(over="ignore"):  # A value that overflows is reported later, by a status.
         return array if array.dtype == float_dtype(array) else array.astype(float_dtype(array))
 
 
@@ -108,7 +108,7 @@ def as_scalar(
 
 
 def as_count(value: Any, name: str, at_least: int = 1) -> int:
-    """A Python integer that sets a shape."""
+    """Checks for a static integer, such as one that sets a shape."""
     try:
         count = operator.index(value)
     except TypeError:
@@ -119,7 +119,7 @@ def as_count(value: Any, name: str, at_least: int = 1) -> int:
 
 
 def as_indices(value: ArrayLike, name: str, limit: int) -> HostOrDevice:
-    """Integers in `[0, limit)`."""
+    """Converts to int32 indices. On the host, it checks that they are in `[0, limit)`."""
     array = as_array(value, name)
     if jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"{name} must hold integers; got dtype {array.dtype}")
@@ -134,7 +134,7 @@ def as_indices(value: ArrayLike, name: str, limit: int) -> HostOrDevice:
 
 @jax.jit
 def _narrow_indices(indices: Array) -> Array:
-    """int32, with -1 where a cast would wrap round into range."""
+    """Casts to int32, with -1 for any value that does not fit and might wrap into range."""
     narrow = indices.astype(np.int32)
     return jnp.where(narrow.astype(indices.dtype) == indices, narrow, -1)
 
@@ -147,7 +147,7 @@ def require_shape(array: HostOrDevice, shape: tuple[int, ...], name: str, why: s
 def log_of_weights(
     weights: ArrayLike, name: str, dtype: Any = None, allow_empty: bool = False
 ) -> HostOrDevice:
-    """Log-weights up to a constant. A zero weight gives -inf with a zero gradient."""
+    """The logs of `weights`, up to an added constant. A zero gives -inf and a zero gradient."""
     array = as_array(weights, name)
     if dtype is None:
         floating = jnp.issubdtype(array.dtype, jnp.floating)
@@ -165,17 +165,19 @@ def log_of_weights(
 
 
 def as_rows(values: ArrayLike, name: str) -> np.ndarray:
-    """A float64 vector on the host."""
+    """Converts to a float64 NumPy vector that is not empty."""
     array = as_array(values, name)
     if not is_concrete(array):
         raise ValueError(f"{name} is traced, but this runs on the host: call it outside jit")
     if array.ndim != 1 or not array.size:
-        raise ValueError(f"{name} must be a vector with one entry a row; got shape {array.shape}")
+        raise ValueError(
+            f"{name} must be a vector with one entry for each row; got shape {array.shape}"
+        )
     return np.asarray(jax.device_get(array), np.float64)
 
 
 def as_finite_rows(values: ArrayLike, name: str) -> np.ndarray:
-    """A float64 vector on the host, refused with the row numbers of any NaN, null or inf."""
+    """Like `as_rows`, but refuses any NaN, null or inf, and names the rows that hold them."""
     array = as_rows(values, name)
     rows = np.flatnonzero(~(abs(array) <= jnp.finfo(jnp.result_type(float)).max))
     if rows.size:
@@ -183,13 +185,13 @@ def as_finite_rows(values: ArrayLike, name: str) -> np.ndarray:
         more = f" and {rows.size - _ROWS_SHOWN} more" if rows.size > _ROWS_SHOWN else ""
         raise ValueError(
             f"{name} must be finite in {jnp.result_type(float)}, but not so at "
-            f"row{'s' * (rows.size > 1)} {shown}{more}. Nothing is clipped: mend or drop these rows"
+            f"row{'s' * (rows.size > 1)} {shown}{more}. Nothing is clipped: fix or drop these rows"
         )
     return array
 
 
 def common_offset(values: np.ndarray) -> float:
-    """The point of the values' range nearest to 0. Subtracting it costs no value any digits."""
+    """The point of the values' range that is nearest to 0. Subtracting it loses no digits."""
     return float(np.clip(0, values.min(), values.max()))
 
 
@@ -208,6 +210,6 @@ def host_generator(key: Array | None) -> np.random.Generator:
 
 
 def require_within(size: int, limit: int, what: str, remedy: str) -> None:
-    """Raises if `size` is past `limit`. `what` names the things counted, in the plural."""
+    """Refuses a `size` past `limit`. `what` is a plural noun. docs/limits.md lists every limit."""
     if size > limit:
         raise ValueError(f"this needs {size:,} {what}, past the limit of {limit:,}: {remedy}")

@@ -1,4 +1,4 @@
-"""Checks the features whose means `Moments` and `project` constrain, and the bounds on them."""
+"""Checks the parameters that balls share: radii, group labels, and features with their bounds."""
 
 from collections.abc import Callable
 
@@ -18,6 +18,8 @@ from wcgibbs._inputs.arrays import (
 )
 
 MAX_FEATURES = 2000
+MAX_RADII = 10**7
+MAX_GROUPS = 10**8
 
 
 def as_features(features: ArrayLike) -> HostOrDevice:
@@ -55,11 +57,8 @@ def centre_on_host(features: HostOrDevice, *bounds: HostOrDevice) -> list[HostOr
     return [x.astype(float) - origin for x in arrays]
 
 
-MAX_RADII = 10**7
-
-
 def as_gamma(gamma: ArrayLike, may_be_negative: Callable[[], bool] = lambda: False) -> HostOrDevice:
-    """A scalar radius. A negative one makes sense only around a reference of mass above 1."""
+    """Checks a scalar radius. A negative one is valid only around a reference of mass above 1."""
     return require_not_negative(as_scalar(gamma, "gamma"), "gamma", may_be_negative)
 
 
@@ -83,9 +82,6 @@ def require_not_negative(
     return radii
 
 
-MAX_GROUPS = 10**8
-
-
 def as_group_count(num_groups: object) -> int:
     count = as_count(num_groups, "num_groups")
     require_within(count, MAX_GROUPS, "groups", "number the groups from 0, as np.unique does")
@@ -93,7 +89,11 @@ def as_group_count(num_groups: object) -> int:
 
 
 def as_groups(groups: ArrayLike, num_groups: int, padded: bool) -> HostOrDevice:
-    """int32 labels. Padding may hold any label, so with it only the kernel can check the range."""
+    """Converts group labels to int32, and refuses those on the host that are out of range.
+
+    If the rows are `padded`, those with no mass may hold any label. Labels out of range then become
+    `num_groups`, and the solver reports any that is on a row with mass.
+    """
     groups = as_array(groups, "groups")
     if padded and on_host(groups) and groups.dtype.kind in "iu":
         return np.where((groups >= 0) & (groups < num_groups), groups, num_groups).astype(np.int32)

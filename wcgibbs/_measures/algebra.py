@@ -1,4 +1,4 @@
-"""Measures made from others: types, common supports, mixtures and products."""
+"""Measures that are built from data or from other measures: types, mixtures and products."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from wcgibbs._core.segments import sum_by_slot
 from wcgibbs._inputs.arrays import ArrayLike, PyTreeLike, is_concrete, log_of_weights, require_shape
 from wcgibbs._measures.matching import first_occurrence, rows_equal
 from wcgibbs._measures.measure import Measure, as_measure, common_log_weights
-from wcgibbs._measures.narrowing import warn_of_blurred_points
+from wcgibbs._measures.narrowing import warn_of_merged_points
 from wcgibbs._measures.points import (
-    as_given,
     as_points,
     common_dtype,
     entries_per_row,
+    exact_columns,
     num_rows,
     require_entries,
     to_device,
 )
 
-# Points that `type_of` told apart by digits that float32 dropped. Their weights are right, so the
-# warning waits until they are compared with other points.
-_BLURRED: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+# The arrays of points that `type_of` told apart by digits that float32 then dropped, keyed by id.
+# Their weights are right, so the warning waits until they are compared with other points.
+_LOST_DIGITS: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
 def type_of(dataset: Annotated[PyTreeLike, "n ..."]) -> Measure:
@@ -50,11 +50,11 @@ def type_of(dataset: Annotated[PyTreeLike, "n ..."]) -> Measure:
         >>> print(wg.type_of([7, 3, 7, 7]).weights.round(2))
         [0.75 0.25 0.   0.  ]
     """
-    blurred: list[str] = []
-    points = as_points(dataset, "dataset", blurred.append)
-    if blurred:
-        _BLURRED.update({id(leaf): leaf for leaf in jax.tree.leaves(points)})
-    return Measure(points, _log_frequencies(as_given(dataset)))
+    lost_digits: list[str] = []
+    points = as_points(dataset, "dataset", lost_digits.append)
+    if lost_digits:
+        _LOST_DIGITS.update({id(leaf): leaf for leaf in jax.tree.leaves(points)})
+    return Measure(points, _log_frequencies(exact_columns(dataset)))
 
 
 @jax.jit
@@ -65,14 +65,14 @@ def _log_frequencies(points: PyTree) -> Array:
 
 
 class Union(NamedTuple):
-    """Several supports laid end to end."""
+    """Several supports, concatenated, with equal points matched to one row."""
 
     points: PyTree
     slots: list[Array]  # For each support, the row of `points` that stands for each of its atoms.
 
 
 def check_comparable(supports: Sequence[PyTree]) -> None:
-    """Raises unless the supports' rows are of one structure and shape."""
+    """Raises unless the points of all the supports have the same tree structure and shapes."""
     kinds = [jax.tree.map(lambda leaf: leaf.shape[1:], points) for points in supports]
     structures: list[object] = [jax.tree.structure(points) for points in supports]
     if any(s != structures[0] for s in structures) or any(
@@ -80,12 +80,12 @@ def check_comparable(supports: Sequence[PyTree]) -> None:
     ):
         raise ValueError(f"the measures' points must be of one kind; got rows shaped {kinds}")
     held = [{id(leaf) for leaf in jax.tree.leaves(points)} for points in supports]
-    if any(leaf in _BLURRED for leaf in set.union(*held) - set.intersection(*held)):
-        warn_of_blurred_points("the points given to type_of")
+    if any(leaf in _LOST_DIGITS for leaf in set.union(*held) - set.intersection(*held)):
+        warn_of_merged_points("the points given to type_of")
 
 
-def _columns(supports: Sequence[PyTree]) -> list[list[Array]]:
-    """For each support, columns of common dtypes that tell its rows from any other's."""
+def _comparison_columns(supports: Sequence[PyTree]) -> list[list[Array]]:
+    """Casts the supports to common dtypes, as columns that are equal only if the points are."""
     tables: list[list[Array]] = [[] for _ in supports]
     for leaves in zip(*map(jax.tree.leaves, supports), strict=True):
         mixed = len({leaf.dtype for leaf in leaves}) > 1
@@ -101,12 +101,12 @@ def _columns(supports: Sequence[PyTree]) -> list[list[Array]]:
 
 @jax.jit
 def _equal_in_value(supports: Sequence[PyTree]) -> Array:
-    first, *others = _columns(supports)
+    first, *others = _comparison_columns(supports)
     return jnp.stack([rows_equal(first, other) for other in others]).all()
 
 
 def same_support(*supports: PyTree) -> Array | bool:
-    """Whether the points are equal in shape and value; a `bool` wherever that can be known."""
+    """Whether the supports are equal, row for row. It is a Python `bool` if known while tracing."""
     check_comparable(supports)
     if len({num_rows(points) for points in supports}) > 1:
         return False
@@ -118,7 +118,7 @@ def same_support(*supports: PyTree) -> Array | bool:
 
 
 def union(supports: Sequence[PyTree]) -> Union:
-    """Matches equal supports atom by atom, and any others by value."""
+    """Matches the atoms by position if the supports are equal, and otherwise by value."""
     same = same_support(*supports)
     known = isinstance(same, bool)
     return _union(supports, None if known else same, same if known else None)
@@ -126,28 +126,32 @@ def union(supports: Sequence[PyTree]) -> Union:
 
 @jax.jit(static_argnums=2)
 def _union(supports: Sequence[PyTree], same: Array | None, known: bool | None) -> Union:
+    """Either `known` (static) or `same` (traced) says whether the supports are equal."""
     sizes = [num_rows(points) for points in supports]
 
     def by_position() -> Array:
         return jnp.tile(jnp.arange(sizes[0], dtype=jnp.int32), len(sizes))
 
     def by_value() -> Array:
-        return first_occurrence([jnp.concatenate(c) for c in zip(*_columns(supports), strict=True)])
+        return first_occurrence(
+            [jnp.concatenate(c) for c in zip(*_comparison_columns(supports), strict=True)]
+        )
 
     if same is None:
         slots = by_position() if known else by_value()
     else:
         slots = lax.cond(same, by_position, by_value)
-    points = jax.tree.map(_end_to_end, *supports)
+    points = jax.tree.map(_concatenate, *supports)
     return Union(points, jnp.split(slots, list(itertools.accumulate(sizes[:-1]))))
 
 
-def _end_to_end(*leaves: Array) -> Array:
+def _concatenate(*leaves: Array) -> Array:
     mixed = len({leaf.dtype for leaf in leaves}) > 1
     return jnp.concatenate([x.astype(common_dtype(*leaves)) if mixed else x for x in leaves])
 
 
 def placed_on(support: Union, measures: Sequence[Measure]) -> tuple[Measure, ...]:
+    """Moves each measure onto the union of their supports."""
     size = num_rows(support.points)
     return tuple(
         Measure(support.points, sum_by_slot(measure.log_weights, slots, size))
@@ -212,7 +216,7 @@ def mixture(
     log_weights = common_log_weights(*checked)
     shares = [1] * len(checked) if weights is None else weights
     log_shares = log_of_weights(shares, "weights", log_weights[0].dtype)
-    require_shape(log_shares, (len(checked),), "weights", "one entry a measure")
+    require_shape(log_shares, (len(checked),), "weights", "one entry for each measure")
     support = union([measure.points for measure in checked])
     return Measure(support.points, _mix(log_weights, to_device(log_shares), support.slots))
 

@@ -13,29 +13,30 @@ from wcgibbs._core.logspace import integrate
 from wcgibbs._core.status import nan_unless
 from wcgibbs._measures.algebra import align, same_support
 from wcgibbs._measures.measure import Measure, as_measure, common_log_weights, is_known_false
-from wcgibbs._measures.rules import are_rival_rules
+from wcgibbs._measures.rules import are_overlapping_rules
 
-Kernel = Callable[[Array, Array], Array]
+Divergence = Callable[[Array, Array], Array]
 
 
-def _between(kernel: Kernel, p: Measure, q: Measure) -> Array:
+def _between(formula: Divergence, p: Measure, q: Measure) -> Array:
+    """Aligns the two measures, and applies `formula` to their log-weights."""
     same = same_support(as_measure(p, "p").points, as_measure(q, "q").points)
     if same is True:
-        return _apply(kernel, *common_log_weights(p, q), None)
-    comparable = ~are_rival_rules(p.points, q.points)
+        return _apply(formula, *common_log_weights(p, q), None)
+    comparable = ~are_overlapping_rules(p.points, q.points)
     if same is not False:
         comparable |= same
     if is_known_false(comparable):
         raise ValueError(
-            "the measures are on different quadrature rules, which share next to no point: "
+            "the measures are on different quadrature rules, which share almost no points: "
             "reweight one grid, as in grid.reweight(log_density), to make both"
         )
-    return _apply(kernel, *common_log_weights(*align(p, q)), comparable)
+    return _apply(formula, *common_log_weights(*align(p, q)), comparable)
 
 
 @jax.jit(static_argnums=0)
-def _apply(kernel: Kernel, log_p: Array, log_q: Array, comparable: Array | None) -> Array:
-    value = kernel(log_p, log_q)
+def _apply(formula: Divergence, log_p: Array, log_q: Array, comparable: Array | None) -> Array:
+    value = formula(log_p, log_q)
     return value if comparable is None else nan_unless(comparable, value)
 
 

@@ -70,14 +70,15 @@ class Measure:
 
     points: PyTree
     log_weights: Array
-    _built_even = False  # Not a field, so a copy whose log-weights may differ does not inherit it.
+    # See `is_built_even`. This is not a field, so a copy, whose log-weights may differ, loses it.
+    _built_even = False
 
     def __init__(
         self, points: Annotated[PyTreeLike, "n ..."], log_weights: Annotated[ArrayLike, "n"]
     ) -> None:
         points = as_points(points)
         log_weights = as_log_weights(log_weights)
-        require_shape(log_weights, (num_rows(points),), "log_weights", "one entry a point")
+        require_shape(log_weights, (num_rows(points),), "log_weights", "one entry for each point")
         vars(self).update(points=points, log_weights=log_weights)
 
     @classmethod
@@ -93,7 +94,7 @@ class Measure:
             weights: Finite, not negative and not all zero; equal by default.
 
         Returns:
-            A measure of mass 1, with one atom a row.
+            A measure of mass 1, with one atom for each row.
 
         Examples:
             >>> import wcgibbs as wg
@@ -107,7 +108,7 @@ class Measure:
             vars(even)["_built_even"] = True
             return even
         log_weights = log_of_weights(weights, "weights")
-        require_shape(log_weights, (size,), "weights", "one entry a point")
+        require_shape(log_weights, (size,), "weights", "one entry for each point")
         return cls(points, _normalize(to_device(log_weights)))
 
     @classmethod
@@ -187,14 +188,14 @@ class Measure:
 
     @property
     def effective_size(self) -> Annotated[Array, ""]:
-        r"""$(\sum_i p_i)^2 / \sum_i p_i^2$: how many equal atoms would be as concentrated."""
+        r"""Kish's effective sample size, $(\sum_i p_i)^2 / \sum_i p_i^2$."""
         return _effective_size(self.log_weights)
 
     def normalize(self) -> Measure:
         r"""Scales the mass to 1, giving $p_i / \sum_j p_j$.
 
         Returns:
-            A measure on the same points. One with no mass stays so.
+            A measure on the same points. A measure with no mass is left as it is.
 
         Examples:
             >>> import wcgibbs as wg
@@ -255,7 +256,7 @@ class Measure:
         r"""The integral $\sum_i p_i \ell(x_i)$, which is not divided by the mass.
 
         Args:
-            loss: A function of one point, which may return an array; or one number an atom.
+            loss: A function of one point, which may return an array; or an array of `n` numbers.
 
         Returns:
             A scalar, or an array in the shape that the function returns.
@@ -312,7 +313,7 @@ def _check_narrowing(log_weights: HostOrDevice, name: str) -> None:
 
 
 def is_known_false(flag: Array | bool) -> bool:
-    """Whether `flag` is false, and can be read here, outside every transformation."""
+    """Whether `flag` is false. A traced flag cannot be read, so it is never known to be false."""
     return is_concrete(flag) and not jax.device_get(flag)
 
 
@@ -332,7 +333,7 @@ def as_measure(measure: Any, name: str) -> Measure:
 
 
 def as_probability(measure: Any, name: str) -> tuple[Measure, Array]:
-    """The measure and whether its mass is 1. Raises if that is known to be false."""
+    """Returns the measure and whether its mass is 1. Raises if the mass is known not to be 1."""
     measure = as_measure(measure, name)
     valid, passes = _is_probability(measure.log_weights)
     if is_known_false(passes):
@@ -344,16 +345,17 @@ def as_probability(measure: Any, name: str) -> tuple[Measure, Array]:
 
 
 def is_built_even(measure: Measure) -> bool:
-    """Whether it came straight from `empirical` with no weights. That shows even inside `jit`."""
+    """Whether `Measure.empirical` built it with no weights, which is known even inside `jit`."""
     return measure._built_even
 
 
 def reweighted(measure: Measure, log_weights: Array) -> Measure:
+    """A measure with the same points and new log-weights, which are not checked."""
     return assemble(Measure, points=measure.points, log_weights=log_weights)
 
 
 def live_points(measure: Measure) -> PyTree:
-    """The points, safe to pass to a user's function."""
+    """The points, with a live one (one with mass) in place of each that has no mass."""
     log_weights = as_measure(measure, "the measure").log_weights
     readable = is_concrete(log_weights) and getattr(log_weights, "is_fully_addressable", True)
     if readable and jax.device_get(log_weights).min() > -np.inf:
@@ -365,7 +367,7 @@ def evaluate(measure: Measure, loss: Loss, name: str = "loss") -> Array:
     """The `(n,)` values of `loss` on the atoms."""
     size = as_measure(measure, "the measure").size
     values = as_floats(jax.vmap(loss)(live_points(measure)) if callable(loss) else loss, name)
-    why = "one scalar a point" if callable(loss) else "one entry an atom"
+    why = "one scalar for each point" if callable(loss) else "one entry for each atom"
     require_shape(values, (size,), f"the values of {name}" if callable(loss) else name, why)
     return values
 
@@ -380,7 +382,7 @@ def common_log_weights(*measures: Measure) -> list[Array]:
 
 
 def rounding_of(*measures: Measure) -> float:
-    """How near 1 a mass counts as 1, by the dtype that the log-weights came in."""
+    """How near 1 a mass must be to count as 1, in the narrowest dtype of these measures."""
     return max(logspace.rounding_of_mass(measure.log_weights.dtype) for measure in measures)
 
 
@@ -395,9 +397,9 @@ def _equal_log_weights(size: int, value: float) -> Array:
 
 @jax.jit
 def _is_probability(log_weights: Array) -> tuple[Array, Array]:
-    """Whether the mass is 1; and whether it is 1 or NaN, which is left for a status to report."""
+    """Returns whether the mass is 1, and whether it is 1 or NaN. A status will report a NaN."""
     log_mass = _log_mass(log_weights)
-    # Looser than the snap, so that float32 weights still pass after a promotion to float64.
+    # The tolerance is float32's, so that float32 weights still pass once promoted to float64.
     valid = abs(log_mass) <= 2 * logspace.rounding_of_mass(jnp.dtype(jnp.float32))
     return valid, valid | jnp.isnan(log_mass)
 
@@ -432,21 +434,22 @@ def _integrate(log_weights: Array, values: Array) -> Array:
     rounding = logspace.rounding_of_mass(log_weights.dtype)
     log_weights, values = log_weights.astype(dtype), jnp.moveaxis(values, 0, -1).astype(dtype)
     integral = logspace.integrate(jnp.expand_dims(log_weights, range(values.ndim - 1)), values)
-    # A mass that counts as 1 must not scale a large offset in the values by its rounding.
+    # A mass that counts as 1 is divided out, or its rounding would be multiplied by any large
+    # offset in the values.
     mass = jax.lax.stop_gradient(jnp.exp(log_weights).sum())
     return integral / jnp.where(abs(mass - 1) <= rounding, mass, 1)
 
 
 @jax.jit(static_argnames="num")
 def _sample(key: Array, measure: Measure, num: int) -> PyTree:
-    """With nothing to draw from, the rows are past the last, and floating points come out NaN."""
+    """If there is no mass, it indexes past the last row, which makes floating points NaN."""
     cumulative = distribution_function(jax.lax.stop_gradient(measure.log_weights))
     rows = jnp.where(cumulative[-1] > 0, draw(key, cumulative, (num,)), measure.size)
     return jax.tree.map(lambda leaf: leaf.at[rows].get(mode="fill"), measure.points)
 
 
 def as_atoms(measure: Measure, loss: Loss, name: str = "loss") -> Atoms:
-    """The kernels' view of a measure and a loss, in the wider of their dtypes."""
+    """Converts a measure and a loss to `Atoms`, in the wider of their dtypes."""
     losses = evaluate(measure, loss, name)
     dtype = float_dtype(losses, measure.log_weights)
     return Atoms(jnp.asarray(losses, dtype), measure.log_weights.astype(dtype))

@@ -1,4 +1,4 @@
-"""Supports: pytrees whose leaves share a leading axis."""
+"""The support of a measure: a pytree of arrays that share a leading axis."""
 
 import math
 import numbers
@@ -13,21 +13,21 @@ from jax import Array
 from wcgibbs._backend.placement import is_distributed, with_auto_axes
 from wcgibbs._core.pytree import PyTree, take
 from wcgibbs._inputs.arrays import HostOrDevice, as_array, on_host, require_within
-from wcgibbs._measures.narrowing import blurs_points, warn_of_blurred_points
+from wcgibbs._measures.narrowing import float32_merges_points, warn_of_merged_points
 
 _MAX_ENTRIES = 2**30
 
 
 def to_device(array: HostOrDevice) -> Array:
-    """A transfer that the caller asked for by passing host values, so no guard objects to it."""
+    """Moves host values to the device. The user passed them, so a transfer guard must allow it."""
     if isinstance(array, jax.Array):
         return array
     with jax.transfer_guard_host_to_device("allow"):
         return jnp.asarray(array)
 
 
-def _is_table(node: Any) -> bool:
-    """Whether `node` spells an array. A tuple of lists does not: it is a tuple of columns."""
+def _is_array_literal(node: Any) -> bool:
+    """Whether `node` is a list or tuple that stands for one array. A tuple of lists does not."""
     if not isinstance(node, list | tuple) or not jax.tree.leaves(node):
         return False
     nested = isinstance(node, list) and all(isinstance(row, list | tuple) for row in node)
@@ -37,7 +37,7 @@ def _is_table(node: Any) -> bool:
     )
 
 
-def _as_leaf(leaf: Any, name: str, on_blur: Callable[[str], None]) -> Array:
+def _as_leaf(leaf: Any, name: str, on_merge: Callable[[str], None]) -> Array:
     if isinstance(leaf, jax.Array):
         return leaf
     array = as_array(leaf, name)
@@ -47,19 +47,21 @@ def _as_leaf(leaf: Any, name: str, on_blur: Callable[[str], None]) -> Array:
     if narrow.dtype != array.dtype and array.ndim and array.size:
         if array.dtype.kind in "iu" and (narrow != array).any():
             raise ValueError(f"{name} holds integers too large for {narrow.dtype}: enable x64")
-        if array.dtype.kind == "f" and blurs_points(array):
-            on_blur(name)
+        if array.dtype.kind == "f" and float32_merges_points(array):
+            on_merge(name)
     return to_device(narrow)
 
 
 def as_points(
-    points: PyTree, name: str = "points", on_blur: Callable[[str], None] = warn_of_blurred_points
+    points: PyTree, name: str = "points", on_merge: Callable[[str], None] = warn_of_merged_points
 ) -> PyTree:
-    """`points` with JAX arrays for leaves, checked to hold the same number of rows.
+    """Converts the leaves of `points` to JAX arrays, and checks that they have equally many rows.
 
-    `on_blur` gets `name` for each float64 leaf whose differences are lost in float32.
+    `on_merge(name)` is called for each float64 leaf whose differences are lost in float32.
     """
-    points = jax.tree.map(lambda leaf: _as_leaf(leaf, name, on_blur), points, is_leaf=_is_table)
+    points = jax.tree.map(
+        lambda leaf: _as_leaf(leaf, name, on_merge), points, is_leaf=_is_array_literal
+    )
     shapes = [leaf.shape for leaf in jax.tree.leaves(points)]
     if () in shapes or len({shape[0] for shape in shapes}) > 1:
         raise ValueError(f"the leaves of {name} must share a leading axis; got shapes {shapes}")
@@ -68,8 +70,8 @@ def as_points(
     return points
 
 
-def as_given(points: PyTree) -> list[Array]:
-    """Columns that tell rows apart by every digit given, even those that float32 drops."""
+def exact_columns(points: PyTree) -> list[Array]:
+    """Columns that keep every digit of the points, by viewing float64 as pairs of integers."""
 
     def column(leaf: Any) -> Array:
         array = leaf if isinstance(leaf, jax.Array) else as_array(leaf, "points")
@@ -78,7 +80,7 @@ def as_given(points: PyTree) -> list[Array]:
             return to_device(canonical.reshape(len(array), -1).view(np.uint32))
         return to_device(array)
 
-    return [column(leaf) for leaf in jax.tree.leaves(points, _is_table)]
+    return [column(leaf) for leaf in jax.tree.leaves(points, _is_array_literal)]
 
 
 def num_rows(points: PyTree) -> int:
@@ -90,13 +92,13 @@ def entries_per_row(points: PyTree) -> int:
 
 
 def require_entries(count: int, what: str, remedy: str) -> None:
-    """Refuses to make more numbers than fill 4 GiB in float32. A symbolic count passes."""
+    """Refuses more numbers than fill 4 GiB in float32. A symbolic `count` is not checked."""
     if isinstance(count, int):
         require_within(count, _MAX_ENTRIES, f"numbers for {what}", remedy)
 
 
 def common_dtype(*leaves: Array) -> np.dtype:
-    """A dtype for points of all these, whatever `jax_numpy_dtype_promotion` is set to."""
+    """The dtype that all these leaves promote to, whatever `jax_numpy_dtype_promotion` is."""
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(*leaves)
         whole = any(jnp.issubdtype(leaf.dtype, jnp.integer) for leaf in leaves)
@@ -107,7 +109,7 @@ def common_dtype(*leaves: Array) -> np.dtype:
 
 @jax.jit
 def without_massless(points: PyTree, log_weights: Array) -> PyTree:
-    """Puts a live point in each massless one's place, where a NaN would poison gradients."""
+    """Replaces each point with no mass by a live one, so that a NaN cannot reach a gradient."""
     live = log_weights != -jnp.inf
 
     def first_live(points: PyTree, live: Array) -> PyTree:
@@ -115,11 +117,15 @@ def without_massless(points: PyTree, log_weights: Array) -> PyTree:
             return take(points, jnp.argmax(live))
         index = jnp.arange(len(live))
         chosen = index == jnp.where(live, index, len(live) - 1).min()
-        return jax.tree.map(lambda x: jnp.where(_along(chosen, x), x, 0).sum(0, x.dtype), points)
+        return jax.tree.map(
+            lambda x: jnp.where(_broadcastable(chosen, x), x, 0).sum(0, x.dtype), points
+        )
 
-    spare = with_auto_axes(first_live, jax.lax.stop_gradient(points), live)
-    return jax.tree.map(lambda x, row: jnp.where(_along(live, x), x, row[None]), points, spare)
+    stand_in = with_auto_axes(first_live, jax.lax.stop_gradient(points), live)
+    return jax.tree.map(
+        lambda x, row: jnp.where(_broadcastable(live, x), x, row[None]), points, stand_in
+    )
 
 
-def _along(flags: Array, leaf: Array) -> Array:
+def _broadcastable(flags: Array, leaf: Array) -> Array:
     return jnp.expand_dims(flags, tuple(range(1, leaf.ndim)))

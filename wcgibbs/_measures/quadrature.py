@@ -1,4 +1,4 @@
-"""Continuous references as Gauss quadrature rules."""
+"""Gauss quadrature rules, which stand in for the Lebesgue and Gaussian measures."""
 
 import functools
 from types import ModuleType
@@ -23,18 +23,18 @@ _MAX_COORDINATES = 4 * 10**8
 MAX_NUM = {"legendre": 15_000, "hermitenorm": 2_000_000}
 _REMEDY = "lower num, or use Measure.empirical on samples"
 
-Grid = tuple[HostOrDevice, HostOrDevice]
+Nodes = tuple[HostOrDevice, HostOrDevice]
 """Points and log-weights."""
 
 
-def lebesgue(low: ArrayLike, high: ArrayLike, num: int) -> Grid:
+def lebesgue(low: ArrayLike, high: ArrayLike, num: int) -> Nodes:
     low, high = _parameters(low=low, high=high)
     if on_host(low) and on_host(high) and not (np.isfinite(high - low) & (high > low)).all():
         raise ValueError(f"low and high must be finite with low < high; got {low} and {high}")
     return _grid("legendre", low, high, num)
 
 
-def gaussian(mean: ArrayLike, std: ArrayLike, num: int) -> Grid:
+def gaussian(mean: ArrayLike, std: ArrayLike, num: int) -> Nodes:
     mean, std = _parameters(mean=mean, std=std)
     if on_host(mean) and not np.isfinite(mean).all():
         raise ValueError(f"mean must be finite; got {mean}")
@@ -44,6 +44,7 @@ def gaussian(mean: ArrayLike, std: ArrayLike, num: int) -> Grid:
 
 
 def _parameters(**named: ArrayLike) -> list[HostOrDevice]:
+    """Broadcasts a family's two parameters to one shape: a scalar, or a vector."""
     arrays = [as_array(value, name) for name, value in named.items()]
     shapes = [array.shape for array in arrays]
     if len({shape for shape in shapes if shape}) > 1 or any(len(s) > 1 or 0 in s for s in shapes):
@@ -59,18 +60,18 @@ def _parameters(**named: ArrayLike) -> list[HostOrDevice]:
 
 @functools.cache
 def _rule(family: str, num: int) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and log-weights of mass 1, in float64."""
+    """The nodes and log-weights of a one-dimensional rule of mass 1, in float64."""
     from scipy import special
 
     nodes, weights = getattr(special, f"roots_{family}")(num)
-    # Far Hermite nodes have no mass, from where their weights would begin to lose digits.
+    # Far Hermite nodes have subnormal weights, which are inexact, so they get no mass.
     weights = np.where(weights < np.finfo(float).tiny, 0, weights)
     with np.errstate(divide="ignore"):
         return nodes, np.log(weights / weights.sum())
 
 
-def _grid(family: str, first: HostOrDevice, second: HostOrDevice, num: int) -> Grid:
-    """The product rule for a family's two parameters, in float64 if both are on the host."""
+def _grid(family: str, first: HostOrDevice, second: HostOrDevice, num: int) -> Nodes:
+    """The tensor-product rule for a family's two parameters, in float64 if both are on the host."""
     num, dimension = as_count(num, "num"), first.size
     require_within(num, MAX_NUM[family], "nodes on one axis", _REMEDY)
     if num ** min(dimension, 64) > _MAX_NODES:  # The whole power could be too long to print.
@@ -85,7 +86,7 @@ def _grid(family: str, first: HostOrDevice, second: HostOrDevice, num: int) -> G
     return _product_rule_on_device(jnp, family, *map(to_device, arrays))
 
 
-def _product_rule(xp: ModuleType, family: str, *arrays: HostOrDevice) -> Grid:
+def _product_rule(xp: ModuleType, family: str, *arrays: HostOrDevice) -> Nodes:
     first, second, nodes, log_weights = (x.astype(float) for x in arrays)
     if family == "legendre":
         scale = (second - first) / 2

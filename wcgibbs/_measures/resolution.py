@@ -1,4 +1,4 @@
-"""Whether a quadrature rule has enough nodes, in the right place, for a measure tilted from it."""
+"""Estimates whether a quadrature rule has enough nodes, in the right places, for a tilt of it."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from wcgibbs._measures.measure import Measure, as_measure, is_known_false
 from wcgibbs._measures.rules import grid_shape, rule_of
 
 MAX_UNRESOLVED = 0.02
-"""Past this share of the mass, a result that rests on a quadrature rule is `INACCURATE`."""
+"""A result is `INACCURATE` if its quadrature rule gets more than this share of the mass wrong."""
 
 
 def quadrature_error(tilted: Measure) -> Annotated[Array, ""]:
     r"""Estimates the share of a measure's mass that its quadrature rule gets wrong.
 
     A rule fails when the tilt is narrower than the space between nodes, or reaches past the last
-    node. A node where the log-weights have the second difference $h$ counts for $2 e^{-2\pi^2/|h|}$
-    of its mass, and a Gaussian rule's tails are extrapolated. The loss is assumed smooth: a small
-    jump in it goes unseen.
+    node. Where the log-weights have the second difference $h$, a share $2 e^{-2\pi^2/|h|}$ of a
+    node's mass counts as wrong. So does the mass beyond a Gaussian rule's last nodes, which is
+    extrapolated. The loss is assumed smooth: a small jump in it is not detected.
 
     Args:
         tilted: A reweighting of `Measure.gaussian` or `Measure.lebesgue`, such as the measure that
@@ -87,22 +87,23 @@ def unresolved_share(
 
 
 def _between_nodes(log_weights: Array) -> Array:
-    """Each node's mass times the error of the trapezoid rule on a bell as sharp as it is there.
+    """The mass that each node gets wrong because the nodes are too far apart.
 
-    A bell whose log has the second difference `bend` is summed to `2 exp(-2 pi^2 / bend)`.
+    The trapezoid rule sums a Gaussian whose log has the second difference `curvature` with a
+    relative error of `2 exp(-2 pi^2 / curvature)`.
     """
     if log_weights.shape[-1] < 3:
         return jnp.exp(log_weights)
-    bend = abs(jnp.diff(log_weights, 2))
-    bend = jnp.concatenate([bend[..., :1], bend, bend[..., -1:]], -1)
-    # `fmin` also counts in full a node beside one with no mass, whose bend may be NaN.
-    return jnp.exp(log_weights) * jnp.fmin(2 * jnp.exp(-2 * math.pi**2 / bend), 1)
+    curvature = abs(jnp.diff(log_weights, 2))
+    curvature = jnp.concatenate([curvature[..., :1], curvature, curvature[..., -1:]], -1)
+    # Beside a node with no mass the curvature may be NaN. `fmin` then counts all the mass as wrong.
+    return jnp.exp(log_weights) * jnp.fmin(2 * jnp.exp(-2 * math.pi**2 / curvature), 1)
 
 
 def _past_the_end(log_weights: Array, live: Array) -> Array:
-    """The mass before the first `live` node, if the weights go on falling as they do there.
+    """Extrapolates the mass before the first `live` node, as a geometric series.
 
-    Weights that rise toward the end, however small, give 1.
+    If the weights rise toward that end, however small they are, the result is 1.
     """
     first = jnp.argmax(live, -1, keepdims=True)
     outer, inner = (

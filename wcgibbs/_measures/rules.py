@@ -1,4 +1,10 @@
-"""Recognises the nodes of a Gauss quadrature rule, which a `Measure` holds as any other points."""
+"""Recognises the nodes of a Gauss quadrature rule from their values.
+
+A `Measure` does not record that it is a rule. A static flag would be part of its tree structure, so
+a rule and an ordinary measure of the same shape could no longer meet in `tree.map`, `cond` or a
+loop's carry, and programs that do so would break. So a rule is recognised by the moments of its
+nodes, which have a closed form at every size.
+"""
 
 import math
 from fractions import Fraction
@@ -15,13 +21,13 @@ from wcgibbs._measures.points import entries_per_row, num_rows
 from wcgibbs._measures.quadrature import MAX_NUM
 
 _FEWEST_NODES = 4  # The nodes of a smaller rule are evenly spaced, as ordinary data may be.
-_LOOSEST_MATCH = 2e-3  # Four evenly spaced points are eight times as far from a rule.
+_LOOSEST_MATCH = 2e-3  # Four evenly spaced points miss a rule by eight times this.
 
 
 class Rule(NamedTuple):
-    """What the points are the nodes of, after any shift and scale of each coordinate."""
+    """Which rule the points are the nodes of, up to a shift and a scale of each coordinate."""
 
-    ordered: Array  # They are laid out as a grid is, with the first coordinate varying slowest.
+    ordered: Array  # The first coordinate is monotonic, as it is on a grid.
     hermite: Array
     legendre: Array
 
@@ -41,7 +47,7 @@ def grid_shape(points: PyTree) -> tuple[int, ...] | None:
 
 
 def may_be_rule(points: PyTree) -> Array | bool:
-    """A first test that reads four points: the nodes of a rule are symmetric about their centre."""
+    """A cheap necessary test, on four points: a rule's nodes are symmetric about their centre."""
     shape = grid_shape(points)
     sized = shape is not None and _FEWEST_NODES <= shape[0] <= max(MAX_NUM.values())
     return sized and not is_distributed(points) and _has_symmetric_ends(points)
@@ -58,7 +64,7 @@ def _has_symmetric_ends(points: PyTree) -> Array:
 
 @jax.jit
 def rule_of(points: PyTree) -> Rule:
-    """Tells a rule by the moments of its nodes, which have a closed form at every size."""
+    """Compares the standardised moments of the points with those of each rule's nodes."""
     shape = grid_shape(points)
     if shape is None:
         return Rule(*(jnp.zeros((), bool),) * 3)
@@ -66,8 +72,11 @@ def rule_of(points: PyTree) -> Rule:
 
 
 @jax.jit
-def are_rival_rules(first: PyTree, second: PyTree) -> Array:
-    """Whether both are rules, for laws that overlap. Unequal rules share next to no node."""
+def are_overlapping_rules(first: PyTree, second: PyTree) -> Array:
+    """Whether both are rules, and their domains overlap.
+
+    Different rules share almost no nodes, so their divergence would say nothing about their laws.
+    """
     rules = rule_of(first), rule_of(second)
     if grid_shape(first) is None or grid_shape(second) is None:
         return jnp.zeros((), bool)

@@ -1,4 +1,7 @@
-"""Optimal transport in several dimensions, by POT's network simplex. It runs on the host."""
+"""Optimal transport in several dimensions, by POT's network simplex. It runs on the host.
+
+A *surplus* is the difference of two measures: positive where mass leaves, negative where it goes.
+"""
 
 import numpy as np
 
@@ -9,8 +12,9 @@ from wcgibbs._measures.narrowing import as_records
 _MAX_PAIRS = 2 * 10**8  # About 50 bytes each.
 _MAX_PAIRS_IN_ALL = 10**10
 _MAX_PIVOTS = 10**9
-_WIDEST_RANGE = 1e6  # Of the longest distance to the mean one, for the simplex to keep its digits.
-_NO_FLOW = 1e-14  # The rounding of a plan of mass 1.
+# The simplex stays accurate up to this ratio of the longest distance to the mean one.
+_WIDEST_RANGE = 1e6
+_NO_FLOW = 1e-14  # In a plan of mass 1, a smaller flow is rounding error.
 
 
 def require_pairs(pairs: int) -> None:
@@ -25,9 +29,10 @@ def require_pairs(pairs: int) -> None:
 def net_surplus(
     positions: np.ndarray, masses: np.ndarray, rounding: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct positions, and at each the sum of its signed masses, which add up to 0.
+    """Returns the distinct positions and the sum of the signed `masses` at each.
 
-    The sum is 0 where the masses cancel to within their relative `rounding`.
+    A sum is 0 where its masses cancel to within their relative `rounding`. The negative sums are
+    rescaled to balance the positive ones.
     """
     _, first, places = np.unique(as_records(positions), return_index=True, return_inverse=True)
     moves = abs(np.bincount(places, masses)) > np.bincount(places, abs(masses) * rounding)
@@ -38,7 +43,7 @@ def net_surplus(
 
 
 def costs(positions: np.ndarray, surpluses: np.ndarray) -> np.ndarray:
-    """The least cost of levelling each row of `surpluses` over `(n, d)` positions."""
+    """The optimal transport cost of each row of `surpluses`, on `(n, d)` positions."""
     pairs = (surpluses > 0).sum(1) * (surpluses < 0).sum(1)
     require_pairs(int(pairs.max()))
     require_within(
@@ -62,7 +67,7 @@ def _cost(positions: np.ndarray, surplus: np.ndarray) -> float:
         return np.inf
     if not (supply.size and demand.size):
         return 0.0
-    # A power of two, so that no square of a distance overflows or underflows.
+    # Positions are scaled by a power of two, so that no squared distance overflows or underflows.
     unit = np.ldexp(1.0, np.frexp(max(abs(sources).max(), abs(sinks).max()))[1] - 1)
     distances = cdist(sources / unit, sinks / unit)
     mean = _mean_distance(supply / supply.sum(), demand / demand.sum(), distances)
@@ -70,9 +75,9 @@ def _cost(positions: np.ndarray, surplus: np.ndarray) -> float:
 
 
 def _mean_distance(supply: np.ndarray, demand: np.ndarray, distances: np.ndarray) -> float:
-    """The least over all plans. It overwrites `distances`."""
-    # Every plan takes each point at least to its nearest partner. Setting that aside keeps a
-    # distant point, of however little mass, from swamping the other distances.
+    """The least mean distance over all transport plans. It overwrites `distances`."""
+    # Every plan moves each point at least as far as its nearest partner. Subtracting that first
+    # keeps a distant point, however light, from swamping the other distances.
     unavoidable = 0.0
     for axis, masses in ((1, supply), (0, demand)):
         nearest = distances.min(axis, keepdims=True)

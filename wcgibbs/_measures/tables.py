@@ -1,4 +1,4 @@
-"""A loss over models and data, as a table."""
+"""The loss of each model on each data point, as a table."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ PairLoss = Callable[[PyTree, PyTree], ArrayLike] | ArrayLike
 
 
 def loss_table(models: Measure, data: Measure, loss: PairLoss) -> Array:
-    """The `(m, k)` losses in the widest dtype of the three, and 0 where either has no mass."""
+    """The `(m, k)` losses in the arguments' widest dtype; 0 where a model or point has no mass."""
     if callable(loss):
         require_entries(
             models.size * data.size,
@@ -24,7 +24,7 @@ def loss_table(models: Measure, data: Measure, loss: PairLoss) -> Array:
             "use fewer models, or fewer points",
         )
         pairwise = jax.vmap(jax.vmap(loss, (None, 0)), (0, None))
-        # Mapped twice, a dot product is a matrix product, which a GPU would round to 10 bits.
+        # Under two `vmap`s a dot product becomes a matmul, which a GPU would round to 10 bits.
         with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
             loss = pairwise(live_points(models), live_points(data))
     table = as_floats(loss, "loss")
@@ -44,16 +44,17 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def centre(table: Array, pivot: Array, live_points: Array) -> tuple[Array, Array]:
-    """`(offsets, rest)` with `table[w, z] = table[pivot, z] + offsets[w] + rest[w, z]`.
+    """Returns `(offsets, rest)` with `table[w, z] = table[pivot, z] + offsets[w] + rest[w, z]`.
 
-    This removes the constants of models and points without losing digits. A model's offset is its
-    smallest difference from the pivot, not its mean, which one extreme entry would dominate. Only
-    `rest` has a derivative.
+    This removes a constant for each model and for each point without losing digits. A model's
+    offset is its smallest difference from the `pivot` model. Its mean difference would be dominated
+    by one extreme entry. Only `rest` has a derivative.
     """
     fixed = lax.stop_gradient(table)
     row = fixed[pivot][None, :]
     excess = fixed - row
-    # Knuth's two-sum: that subtraction's rounding error, which shows once the offset is removed.
+    # Knuth's two-sum recovers the rounding error of `excess`, which matters once the offset is
+    # gone.
     taken = fixed - excess
     lost = (fixed - (excess + taken)) + (taken - row)
     least = jnp.argmin(jnp.where(live_points[None, :], abs(excess), jnp.inf), 1, keepdims=True)

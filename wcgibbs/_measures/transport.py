@@ -51,7 +51,7 @@ def wasserstein(p: Measure, q: Measure) -> Annotated[Array, ""]:
         2.50
     """
     check_comparable([as_measure(p, "p").points, as_measure(q, "q").points])
-    balanced = _balanced(p, q)
+    balanced = _have_equal_mass(p, q)
     if is_known_false(balanced):
         raise ValueError(
             f"p and q must have the same positive mass; got {p.weights.sum()} and {q.weights.sum()}"
@@ -69,7 +69,7 @@ def coordinates(points: PyTree) -> Array:
 
 
 def transport_cost(positions: Array, surplus: Array) -> Array:
-    """The least cost of levelling `surplus`, shaped `(..., n)`, over `(n, d)` positions."""
+    """The optimal transport cost of a `(..., n)` difference of measures on `(n, d)` positions."""
     if positions.shape[1] == 1:
         return _cost_on_the_line(positions, surplus)
     _require_host(positions.shape[1], positions, surplus)
@@ -87,7 +87,7 @@ def _require_host(dimension: int, *trees: PyTree) -> None:
 
 
 @jax.jit
-def _balanced(p: Measure, q: Measure) -> Array:
+def _have_equal_mass(p: Measure, q: Measure) -> Array:
     dtype = float_dtype(p.log_weights, q.log_weights)
     imbalance = p.log_mass.astype(dtype) - q.log_mass.astype(dtype)
     return abs(imbalance) <= 2 * rounding_of_mass(jnp.dtype(jnp.float32))
@@ -109,17 +109,18 @@ def _on_the_line(p: Measure, q: Measure, balanced: Array) -> Array:
     masses = jnp.where(jnp.isinf(positions) & (masses == 0), jnp.finfo(dtype).tiny, masses)
     rounding = jnp.concatenate([rounding_of_weights(m.log_weights).astype(dtype) for m in (p, q)])
     surplus = jnp.where(log_weights == -jnp.inf, 0, signs * masses)
-    cost = with_auto_axes(_area, positions, surplus, remainders, rounding)
+    cost = with_auto_axes(_area_between_cdfs, positions, surplus, remainders, rounding)
     return nan_unless(balanced, rescale(cost, log_unit))
 
 
 @jax.jit
 def _cost_on_the_line(positions: Array, surplus: Array) -> Array:
     dtype = float_dtype(positions, surplus)
-    return _area(positions[:, 0].astype(dtype), surplus.astype(dtype))
+    return _area_between_cdfs(positions[:, 0].astype(dtype), surplus.astype(dtype))
 
 
 def _in_space(p: Measure, q: Measure) -> Array:
+    """The distance in two or more dimensions, on the host."""
     measures = jax.device_get((p, q))
     alive = [m.log_weights != -np.inf for m in measures]
     simplex.require_pairs(int(alive[0].sum()) * int(alive[1].sum()))
@@ -139,7 +140,7 @@ def _in_space(p: Measure, q: Measure) -> Array:
 
 
 def _exact_on_host(parts: list[np.ndarray]) -> np.ndarray:
-    """The rows end to end in float64, which holds even 64-bit integers once they are centred."""
+    """Concatenates the rows in float64. 64-bit integers are centred first, to keep their digits."""
     if all(x.dtype.kind in "iu" and x.dtype.itemsize == 8 for x in parts):
         whole = np.concatenate([x.astype(object) for x in parts])
         return (whole - np.sort(whole, 0)[len(whole) // 2]).astype(float)
@@ -160,7 +161,7 @@ def _only_column(points: PyTree) -> Array:
 
 
 def _two_floats(values: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    """The nearest floats, and what they leave over of large integers such as timestamps."""
+    """The nearest floats, and the remainders that they leave of large integers like timestamps."""
     if not jnp.issubdtype(values.dtype, jnp.integer):
         return values.astype(dtype), jnp.zeros_like(values, dtype)
     low_bits = values & (2 ** (4 * values.dtype.itemsize) - 1)
@@ -174,20 +175,20 @@ def _coordinates(leaves: list[Array]) -> Array:
     dtype, columns = _dtype_of(leaves), []
     for leaf in leaves:
         nearest, remainder = _two_floats(leaf.reshape(len(leaf), -1), dtype)
-        if jnp.issubdtype(leaf.dtype, jnp.integer):  # Centred, they keep their differences.
+        if jnp.issubdtype(leaf.dtype, jnp.integer):  # Centring keeps large integers distinct.
             nearest = (nearest - jnp.sort(nearest, 0)[None, len(leaf) // 2]) + remainder
         columns.append(nearest)
     return jnp.concatenate(columns, 1)
 
 
-def _area(
+def _area_between_cdfs(
     positions: Array, surplus: Array, remainders: Array | None = None, rounding: Array | None = None
 ) -> Array:
-    """The least cost of levelling `surplus`, shaped `(..., n)`, over `(n,)` positions.
+    """The optimal transport cost on the line: the area between two distribution functions.
 
     Args:
-        positions: They need not be sorted or distinct.
-        surplus: Positive where there is mass to move, and negative where it is wanted.
+        positions: `(n,)` points, which need not be sorted or distinct.
+        surplus: The `(..., n)` difference of the two measures.
         remainders: The digits of the positions that their dtype cannot hold.
         rounding: The relative error of each entry of an `(n,)` surplus. Entries at one position
             that cancel to within it are left out.
@@ -198,25 +199,30 @@ def _area(
     at_one_infinity = jnp.isinf(positions[1:]) & (positions[1:] == positions[:-1])
     widths = jnp.where(at_one_infinity, 0, jnp.diff(positions)) + jnp.diff(remainders)
     if rounding is not None:
-        surplus = _cancel(surplus, rounding[order], widths != 0)
-    carried = _carried(surplus)
-    widths = jnp.broadcast_to(widths, carried.shape)
+        surplus = _drop_cancelling(surplus, rounding[order], widths != 0)
+    flow = _flow_across_gaps(surplus)
+    widths = jnp.broadcast_to(widths, flow.shape)
     # Unlike `abs`, the sign gives the subgradient at 0 that favours neither direction.
-    area = (carried * jnp.sign(carried) * jnp.where(carried == 0, 0, widths)).sum(-1)
+    area = (flow * jnp.sign(flow) * jnp.where(flow == 0, 0, widths)).sum(-1)
     return nan_unless(~jnp.isnan(positions).any(), area)
 
 
-def _cancel(surplus: Array, rounding: Array, apart: Array) -> Array:
-    """Otherwise the rounding of a shared, distant point's mass would be carried all the way."""
+def _drop_cancelling(surplus: Array, rounding: Array, apart: Array) -> Array:
+    """Zeroes the surplus at each position where it cancels to within its rounding.
+
+    Otherwise the rounding error of a distant point that both measures share would be transported
+    all the way, and could dominate the cost.
+    """
     places = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(apart, dtype=jnp.int32)])
     terms = lax.stop_gradient(jnp.stack([surplus, abs(surplus) * rounding], 1))
     net, slack = segment_sum(terms, places, len(places))[places].T
     return jnp.where(abs(net) <= slack, snap(surplus, jnp.inf), surplus)
 
 
-def _carried(surplus: Array) -> Array:
+def _flow_across_gaps(surplus: Array) -> Array:
     """The mass that crosses each gap, from left to right."""
-    # Each tail is summed from its own end, or a wide one would multiply the bulk's rounding error.
+    # Each half is summed from its own end. Otherwise the rounding error of the bulk would reach a
+    # far tail, and be multiplied by its wide gaps.
     volume = jnp.cumsum(abs(surplus), -1)
     from_left = jnp.cumsum(surplus, -1)[..., :-1]
     from_right = -jnp.cumsum(surplus[..., :0:-1], -1)[..., ::-1]

@@ -1,7 +1,7 @@
-"""Compresses many atoms into few that have nearly the same worst case at every radius.
+"""Compresses many atoms into a few that have nearly the same worst case at every radius.
 
-Each bin of a grid is replaced by the two atoms that match its mass and first three moments:
-Gauss's two-point rule.
+The atoms in each bin of a grid are replaced by two that have the same mass and first three moments:
+the bin's two-point Gauss quadrature rule.
 """
 
 from typing import NamedTuple
@@ -21,9 +21,11 @@ from wcgibbs._solve.summary import Summary
 
 
 class Binned(NamedTuple):
-    atoms: Atoms  # Their losses are scaled, less `origin`.
+    """The compressed atoms, and a description of each bin."""
+
+    atoms: Atoms  # Their losses are `losses * summary.inverse_scale - origin`.
     origin: Array
-    low: Array  # This and the rest have one entry a bin.
+    low: Array  # This field and those below have one entry for each bin.
     high: Array
     mean: Array
     variance: Array  # In units of the width squared.
@@ -44,12 +46,12 @@ class Binned(NamedTuple):
 
         `fourth` is each bin's mass times a bound on the fourth derivative, in units of its width.
         """
-        # The variance of atoms that fill a sliver of their bin is lost in rounding, so a variance
-        # of 0 cannot vouch for them. The constant is exact for losses spread evenly over a bin.
+        # If the atoms fill a sliver of their bin, their variance may round to 0 though the error is
+        # not 0, so `eps` is added. The constant 360 is exact for losses spread evenly over a bin.
         variance = self.variance + jnp.finfo(fourth.dtype).eps
         inexact = (self.log_mass > -jnp.inf) & (self.high > self.low)
         errors = jnp.where(inexact, fourth * variance / 360, 0)
-        # A plain sum would split the kernel in which the radii take turns.
+        # XLA hands a plain sum to a library, which would break up the loop's single kernel.
         return map_reduce(lambda x: [x], errors, [SUM], None)[0] if self.in_turn else errors.sum()
 
 
@@ -63,9 +65,10 @@ def compress(atoms: Atoms, summary: Summary, grid: Grid) -> Binned:
     top, mean = summary.top - origin, summary.mean - origin
 
     def anchor_and_width(bins: Array) -> tuple[Array, Array]:
-        # The point of the bin nearest the mean: a bulk that fits in one bin keeps its digits.
+        # Moments are taken about the bin's point nearest the mean, so that they keep their digits
+        # even if most of the mass is in one bin.
         low, high = grid.edges(bins)
-        anchor = jnp.where(mean > low, mean, low)  # `clip` would spend as much again on NaN.
+        anchor = jnp.where(mean > low, mean, low)  # `clip` handles NaN, at twice the cost.
         return jnp.where(anchor < high, anchor, high), jnp.where(high > low, high - low, 1)
 
     def place(losses: Array) -> tuple[Array, Array]:
@@ -96,9 +99,9 @@ def compress(atoms: Atoms, summary: Summary, grid: Grid) -> Binned:
 def _two_points(
     variance: Array, third: Array, room_below: Array, room_above: Array
 ) -> tuple[Array, Array]:
-    """How far below and above the mean the two atoms lie. Rounding may not put them outside."""
-    lean = jnp.where(variance > 0, third / (2 * variance), 0)
-    far = abs(lean) + jnp.sqrt(lean * lean + variance)
-    far = jnp.minimum(far, jnp.maximum(jnp.where(lean > 0, room_above, room_below), 0))
+    """How far below and above a bin's mean its two atoms lie, clipped to stay inside the bin."""
+    shift = jnp.where(variance > 0, third / (2 * variance), 0)
+    far = abs(shift) + jnp.sqrt(shift * shift + variance)
+    far = jnp.minimum(far, jnp.maximum(jnp.where(shift > 0, room_above, room_below), 0))
     near = jnp.where(far > 0, jnp.minimum(variance / far, far), 0)
-    return jnp.where(lean > 0, near, far), jnp.where(lean > 0, far, near)
+    return jnp.where(shift > 0, near, far), jnp.where(shift > 0, far, near)

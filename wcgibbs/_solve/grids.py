@@ -1,4 +1,8 @@
-"""Where the edges of the bins lie. They widen geometrically, as floating-point numbers do."""
+"""The bins that a sweep sorts its losses into.
+
+Bins widen geometrically with the distance from a chosen loss, as the gaps between floating-point
+numbers do. So the bin of a loss can be read from the bits of that distance.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,27 +14,27 @@ from wcgibbs._core.floats import exponent_of, power_of_two
 
 
 class Grid(NamedTuple):
-    """Bin 0 holds the largest loss alone."""
+    """A set of `size` bins, of which bin 0 holds only the largest loss."""
 
     size: int
-    bits: int
+    bits: int  # Each doubling of the distance has `2 ** bits` bins.
     locate: Callable[[Array], Array]  # From losses to bins.
     edges: Callable[[Array], tuple[Array, Array]]  # From bins to their lower and upper edges.
 
 
 MakeGrid = Callable[[Array, Array, Array], Grid]
-"""From the smallest, the mean and the largest loss."""
+"""Builds a grid from the smallest, the mean and the largest loss."""
 
 
-class _Ladder(NamedTuple):
-    """Rungs for distances up to `extent`. Each of `octaves` halvings has `2 ** bits` of them."""
+class _LogScale(NamedTuple):
+    """Bins for distances up to `extent`, with `2 ** bits` in each of `octaves` powers of two."""
 
     extent: Array
     octaves: int
     bits: int
 
     @classmethod
-    def up_to(cls, extent: Array, fine: bool) -> "_Ladder":
+    def up_to(cls, extent: Array, fine: bool) -> "_LogScale":
         # The error of a smooth function falls 16-fold with each bit.
         bits = 5 if extent.dtype == jnp.float32 else 10
         return cls(extent, 12, bits + 2) if fine else cls(extent, 20, bits)
@@ -39,43 +43,44 @@ class _Ladder(NamedTuple):
     def size(self) -> int:
         return (self.octaves << self.bits) + 1
 
-    def rung(self, distance: Array) -> Array:
-        code = self._code(distance) - self._code_of_rung_0()
+    def index(self, distance: Array) -> Array:
+        code = self._code(distance) - self._code_of_index_0()
         return jnp.clip(code, 0, self.size - 1).astype(jnp.int32)
 
-    def distance(self, rung: Array) -> Array:
-        first, dropped = self._code_of_rung_0(), jnp.finfo(self.extent.dtype).nmant - self.bits
-        code = (rung.astype(first.dtype) + first) << dropped
-        return jnp.where(rung < 1, 0, lax.bitcast_convert_type(code, self.extent.dtype))
+    def distance(self, index: Array) -> Array:
+        """The lower edge of the bin with this index."""
+        first, dropped = self._code_of_index_0(), jnp.finfo(self.extent.dtype).nmant - self.bits
+        code = (index.astype(first.dtype) + first) << dropped
+        return jnp.where(index < 1, 0, lax.bitcast_convert_type(code, self.extent.dtype))
 
     def _code(self, distance: Array) -> Array:
         """A float's exponent and the leading bits of its mantissa."""
         info = jnp.finfo(distance.dtype)
         return lax.bitcast_convert_type(distance, f"int{info.bits}") >> (info.nmant - self.bits)
 
-    def _code_of_rung_0(self) -> Array:
+    def _code_of_index_0(self) -> Array:
         finest = power_of_two(exponent_of(self.extent) + 1 - self.octaves, self.extent.dtype)
         return self._code(finest) - 1
 
 
 def below_top(bottom: Array, mean: Array, top: Array, fine: bool = False) -> Grid:
-    """Narrow near the top, as suits a density that is smooth and falls away from there."""
-    ladder = _Ladder.up_to(top - bottom, fine)
+    """A grid that is finest at the largest loss, for a smooth density that falls from there."""
+    scale = _LogScale.up_to(top - bottom, fine)
     return Grid(
-        1 + ladder.size,
-        ladder.bits,
-        lambda losses: jnp.where(losses >= top, 0, 1 + ladder.rung(top - losses)),
-        lambda bins: (top - ladder.distance(bins), top - ladder.distance(bins - 1)),
+        1 + scale.size,
+        scale.bits,
+        lambda losses: jnp.where(losses >= top, 0, 1 + scale.index(top - losses)),
+        lambda bins: (top - scale.distance(bins), top - scale.distance(bins - 1)),
     )
 
 
 def around_mean(bottom: Array, mean: Array, top: Array, fine: bool = False) -> Grid:
-    """Narrow on both sides of the mean too, at three times the number of bins."""
-    upper, ladder = below_top(bottom, mean, top, fine), _Ladder.up_to(top - bottom, fine)
-    size, rung, distance = ladder.size, ladder.rung, ladder.distance
+    """A grid that is also fine on both sides of the mean, and has three times as many bins."""
+    upper, scale = below_top(bottom, mean, top, fine), _LogScale.up_to(top - bottom, fine)
+    size, index, distance = scale.size, scale.index, scale.distance
 
     def locate(losses: Array) -> Array:
-        central = upper.size + rung(abs(losses - mean)) + jnp.where(losses < mean, size, 0)
+        central = upper.size + index(abs(losses - mean)) + jnp.where(losses < mean, size, 0)
         return jnp.where(top - losses <= losses - mean, upper.locate(losses), central)
 
     def edges(bins: Array) -> tuple[Array, Array]:

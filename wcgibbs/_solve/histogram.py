@@ -1,4 +1,4 @@
-"""Moments by bin, in one pass over the atoms and without drift."""
+"""The moments of the atoms in each bin, in one pass and with little rounding error."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,8 @@ def histogram(
 ) -> Array:
     """The `(num_bins, num_moments)` sums of `mass * x ** order`, where `bins, x = place(losses)`.
 
-    One long scatter-add would drift, so each `run` atoms, a power of two, are summed apart.
+    One long scatter-add would accumulate rounding error. So the atoms are split into sets of `run`,
+    a power of two, and each set is added into a table of its own.
     """
 
     def tabulate(atoms: Atoms) -> Array:
@@ -36,7 +37,8 @@ def histogram(
             one = jnp.ones((), x.dtype)
             return sum_by_bin(_powers(one, one, x[..., None], num_moments))
         masses = atoms.masses(log_unit)[..., None]
-        grain = float(jnp.finfo(x.dtype).eps) * run  # Its multiples add up exactly within a run.
+        # Multiples of `grain` add up exactly within a run. The masses' remainders are added apart.
+        grain = float(jnp.finfo(x.dtype).eps) * run
         coarse = jnp.round(masses / grain) * grain
         table = sum_by_bin(_powers(coarse, masses, x[..., None], num_moments))
 
@@ -49,10 +51,10 @@ def histogram(
 
 
 def _powers(first: Array, masses: Array, x: Array, count: int) -> Array:
-    """`first`, then `masses * x`, `masses * x ** 2` and so on, along the last axis.
+    """Stacks `first`, `masses * x`, `masses * x ** 2` and so on along the last axis.
 
-    XLA on CPU does not vectorise a stack along that axis. Nor does it unroll the choices made here
-    unless `orders` has the result's shape.
+    It selects with `where`, because XLA on CPU does not vectorise a `stack` along that axis. XLA
+    unrolls the selection only if `orders` has the shape of the result.
     """
     orders = lax.broadcasted_iota(jnp.int32, (*x.shape[:-1], count), x.ndim - 1)
     columns = jnp.where(orders == 0, first, masses * x)
@@ -62,9 +64,9 @@ def _powers(first: Array, masses: Array, x: Array, count: int) -> Array:
 
 
 def _rows(num_bins: int, num_runs: int, bins: Array, atoms: Atoms) -> Array:
-    """Each atom's row in a table of all the runs' bins, or -1 if it has no mass.
+    """Each atom's row in the stacked tables of all the runs, or -1 if it has no mass.
 
-    The runs interleave, so that an addition seldom waits for the one before it in its bin.
+    Consecutive atoms go to different runs, so that an addition seldom waits for the one before it.
     """
     position = jnp.arange(bins.size, dtype=jnp.int32).reshape(bins.shape)
     return atoms.only_live(lax.rem(position, jnp.int32(num_runs)) * num_bins + bins, -1)
