@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, unmapped_aval
 from jax.interpreters import batching, mlir
 
 
-class Target(NamedTuple):
+class KernelTarget(NamedTuple):
     """Where a kernel will run."""
 
     on_cpu: bool
@@ -22,7 +22,7 @@ class Target(NamedTuple):
     in_lanes: bool  # Whether `vmap` may map the kernel.
 
 
-Kernel = Callable[[Target, Sequence[Array]], Sequence[Array]]
+Kernel = Callable[[KernelTarget, Sequence[Array]], Sequence[Array]]
 
 
 def deferred(kernel: Kernel, operands: Sequence[Array], types: Sequence[Any]) -> Sequence[Array]:
@@ -38,7 +38,7 @@ def parameters(kernel: Kernel, types: Sequence[Any]) -> dict[str, Any]:
     """The parameters of the `DEFERRED` equation that calls `kernel`."""
     x64 = jax.enable_x64.value  # It may have changed by the time that the kernel is built.
 
-    def as_traced(target: Target, operands: Sequence[Array]) -> Sequence[Array]:
+    def as_traced(target: KernelTarget, operands: Sequence[Array]) -> Sequence[Array]:
         with jax.enable_x64(x64):
             return kernel(target, operands)
 
@@ -64,7 +64,7 @@ def part_of(
 
 
 def _run(*operands: Array, kernel: Kernel, types: Any, in_lanes: bool) -> Sequence[Array]:
-    return kernel(Target(on_cpu=False, on_one_device=False, in_lanes=in_lanes), operands)
+    return kernel(KernelTarget(on_cpu=False, on_one_device=False, in_lanes=in_lanes), operands)
 
 
 def _lower(
@@ -74,7 +74,7 @@ def _lower(
     devices = getattr(module.axis_context, "num_devices", None)
     # An exported function may later be called on any number of devices.
     exported = module.lowering_parameters.for_export
-    target = Target(on_cpu, devices == 1 and not exported, in_lanes)
+    target = KernelTarget(on_cpu, devices == 1 and not exported, in_lanes)
     return mlir.lower_fun(lambda *operands: kernel(target, operands))(context, *values)
 
 
@@ -85,7 +85,7 @@ def _batch(
     if all(dim is None for dim in dims):
         return DEFERRED.bind(*operands, **params), [None] * len(types)
 
-    def mapped(target: Target, operands: Sequence[Array]) -> Sequence[Array]:
+    def mapped(target: KernelTarget, operands: Sequence[Array]) -> Sequence[Array]:
         return jax.vmap(functools.partial(kernel, target), (tuple(dims),))(tuple(operands))
 
     stacked = [unmapped_aval(axis.size, 0, each, axis.explicit_mesh_axis) for each in types]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from wcgibbs._backend.deferred import Target, deferred
+from wcgibbs._backend.deferred import KernelTarget, deferred
 from wcgibbs._backend.placement import PyTree, by_platform, has_mesh, in_mesh_of
 from wcgibbs._backend.tuning import LANE_CHUNK
 
@@ -37,7 +37,7 @@ def only_in_lanes(improve: Callable[..., Array], value: Array, *more: PyTree) ->
         return value
     leaves, structure = jax.tree.flatten((value, *more))
 
-    def kernel(target: Target, operands: Sequence[Array]) -> list[Array]:
+    def kernel(target: KernelTarget, operands: Sequence[Array]) -> list[Array]:
         return [
             improve(*jax.tree.unflatten(structure, operands)) if target.in_lanes else operands[0]
         ]

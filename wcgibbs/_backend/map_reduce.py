@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._backend.cpu_map_reduce import map_reduce_on_cpu
-from wcgibbs._backend.deferred import Target, deferred, detach
+from wcgibbs._backend.deferred import KernelTarget, deferred, detach
 from wcgibbs._backend.placement import AxisName, PyTree, by_platform, has_mesh, needs_plain_form
 from wcgibbs._backend.reductions import Reducer, separately, together
 
@@ -61,7 +61,7 @@ def _on_one_device(
         )
     count = len(closure)
 
-    def kernel(target: Target, operands: Sequence[Array]) -> list[Array]:
+    def kernel(target: KernelTarget, operands: Sequence[Array]) -> list[Array]:
         of_entry = functools.partial(jax.core.eval_jaxpr, formula, [], *operands[:count])
 
         def of_parts(parts: Sequence[Array]) -> list[Array]:

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr
 
-from wcgibbs._backend.deferred import Target, deferred, detach
+from wcgibbs._backend.deferred import KernelTarget, deferred, detach
 from wcgibbs._backend.placement import PyTree, has_mesh, needs_plain_form
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def can_mark(arrays: PyTree) -> bool:
     return _TESTED and not has_mesh(arrays) and not needs_plain_form(arrays)
 
 
-def marked_call(jaxpr: Jaxpr, target: Target, operands: Sequence[Array]) -> Sequence[Array]:
+def marked_call(jaxpr: Jaxpr, target: KernelTarget, operands: Sequence[Array]) -> Sequence[Array]:
     """The `Kernel` that runs `jaxpr`."""
     run = functools.partial(jax.core.eval_jaxpr, jaxpr, [])
     if not (target.on_cpu and target.on_one_device):  # XLA may put a collective into the call.
