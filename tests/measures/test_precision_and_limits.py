@@ -89,6 +89,13 @@ def test_oversized_requests_are_refused(call, message):
         call(E(np.arange(100_000)))
 
 
+def test_a_mixture_has_no_limit_on_measures_times_points():
+    """`align` refuses these measures, but their mixture holds each point only once."""
+    measures = [E(np.arange(100_000))] * 200
+    assert jax.eval_shape(lambda: wg.mixture(measures)).size == 20_000_000
+
+
+@pytest.mark.exhaustive
 def test_no_implicit_transfer_or_promotion():
     x, whole, weights, one = map(jnp.asarray, ([0.0, 1, 3], [1, 3, 3], [1.0, 0, 3], 1.0))
     plane, shares, key = jnp.eye(3), jnp.asarray([1, 3]), jax.random.key(0)
@@ -144,6 +151,7 @@ def test_every_result_keeps_its_structure_through_export(cls):
     assert round_trip(lambda x: x, result).out_tree == jax.tree.structure(result)
 
 
+@pytest.mark.exhaustive
 def test_measures_sharded_on_an_explicit_mesh():
     mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Explicit,))
     x = jax.device_put(np.float32([0, 1, 2, 3]), jax.NamedSharding(mesh, jax.P("rows")))

@@ -108,16 +108,22 @@ def test_a_worst_case_that_the_rule_cannot_resolve_is_inaccurate():
     """Under a normal law, exp(z) has an infinite worst case, and z has sqrt(2 gamma)."""
     rule, inaccurate = wg.Measure.gaussian(0.0, 1.0, 20), wg.Status.INACCURATE
     assert wg.worst_case(rule, jnp.exp, 0.1).status == inaccurate
-    assert jax.jit(lambda m: wg.worst_case(m, jnp.exp, 0.1).status)(rule) == inaccurate
     assert np.isnan(wg.breaking_gamma(rule, jnp.exp, 5.0))
     curve = wg.risk_curve(rule, lambda z: z, [0.0, 2.0, 27.0, 50.0])
     assert list(curve.status) == [wg.Status.REFERENCE, wg.Status.CONVERGED, *[inaccurate] * 2]
     close([curve.risk[1], wg.breaking_gamma(rule, lambda z: z, 2.0)], [2, 2], 1e-5)
     with pytest.raises(RuntimeError, match="raise num"):
         curve.check()
-    # Neither a step in the weights nor a plateau of the loss is a fault of the rule.
-    assert wg.worst_case(rule, lambda z: z, 1.0, ball=wg.balls.CVaR()).check().risk > 0
+    # A plateau of the loss is no fault of the rule.
     assert wg.worst_case(rule, lambda z: z > 0, 1.0).status == wg.Status.SATURATED
     # The same weights on other points are a discrete measure.
     discrete = wg.Measure(rule.points**3, rule.log_weights)
     assert wg.worst_case(discrete, jnp.exp(rule.points), 0.1).status == wg.Status.CONVERGED
+
+
+@pytest.mark.exhaustive
+def test_the_rule_is_checked_under_jit_and_with_another_ball():
+    rule = wg.Measure.gaussian(0.0, 1.0, 20)
+    assert jax.jit(lambda m: wg.worst_case(m, jnp.exp, 0.1).status)(rule) == wg.Status.INACCURATE
+    # A step in the weights is no fault of the rule.
+    assert wg.worst_case(rule, lambda z: z, 1.0, ball=wg.balls.CVaR()).check().risk > 0

@@ -11,6 +11,7 @@ from wcgibbs._core import sampling
 KEY = jax.random.key(0)
 
 
+@pytest.mark.exhaustive
 def test_every_one_of_sixteen_million_rows_can_be_drawn():
     rows = np.asarray(wg.Measure.empirical(np.arange(2**24)).sample(KEY, 20_000))
     close([(rows >> bit & 1).mean() for bit in range(24)], np.full(24, 0.5), atol=0.015)

@@ -27,9 +27,9 @@ GROUP_RISK = numpy_worst_case(
 )[0]
 
 
-@pytest.fixture(params=[AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+@pytest.fixture(params=["Explicit", pytest.param("Auto", marks=pytest.mark.exhaustive)])
 def mesh(request):
-    return jax.make_mesh((4,), ("data",), (request.param,))
+    return jax.make_mesh((4,), ("data",), (AxisType[request.param],))
 
 
 def place(array, mesh, *spec):
@@ -43,6 +43,7 @@ def run_with(collectives, function, *arguments):
     return compiled(*arguments)
 
 
+@pytest.mark.parametrize("mesh", ["Explicit", "Auto"], indirect=True)
 def test_sharded_value_and_gradient(mesh):
     function = jax.value_and_grad(lambda x: wg.worst_case_risk(x, 0.5))
     value, gradient = run_with(["all-reduce"], function, place(LOSSES, mesh, "data"))
@@ -103,6 +104,7 @@ def test_sharded_sweeps_and_their_gradient(mesh):
     close(run_with(["all-reduce"], over_gamma, losses, GAMMAS), RISKS, 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_sweeps_sharded_over_models(mesh):
     scales = np.arange(1.0, 5.0, dtype=np.float32)
     losses = place(scales[:, None] * LOSSES, mesh, "data")
@@ -132,6 +134,7 @@ def test_shard_map_with_shards_of_padding(mesh):
     close(gradient, PADDED_WEIGHTS, 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_vmap_with_an_axis_name():
     def mapped(losses):
         return jax.vmap(global_risk, axis_name="data")(losses.reshape(4, 2), LIVE.reshape(4, 2))
@@ -140,6 +143,7 @@ def test_vmap_with_an_axis_name():
     close(jax.grad(lambda x: mapped(x)[0])(PADDED), PADDED_WEIGHTS, 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_sweeps_groups_and_tilts_under_shard_map():
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
 
@@ -157,6 +161,7 @@ def test_sweeps_groups_and_tilts_under_shard_map():
     close([group, tilted], [GROUP_RISK, 2 * np.log(np.exp(LOSSES / 2).mean(dtype=float))], 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -233,6 +238,7 @@ def test_every_kernel_lowers_for_cuda_without_a_callback():
     assert "stablehlo.while" in module and not re.search(r"custom_call @\w*callback", module)
 
 
+@pytest.mark.exhaustive
 def test_shard_map_over_a_parameter():
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     coin, table = wg.Measure.empirical([0.0, 1.0]), 1 - np.eye(2)

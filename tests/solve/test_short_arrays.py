@@ -1,5 +1,7 @@
 """Sizes whose solve is one kernel, on each side of the thresholds of a short pass."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +12,12 @@ from tests.balls.oracles import KINDS, expected
 from tests.oracle import close, shaped_losses
 
 weighted_risk = jax.jit(wg.worst_case_risk)
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("KL", 63), ("KL", 1001), ("KL", 20_001), ("Hellinger", 192)]
+    ("name", "size"),
+    [("KL", 63), ("KL", 1001), exhaustive("KL", 20_001), exhaustive("Hellinger", 192)],
 )
 def test_alone_and_in_lanes(name, size):
     ball, losses = KINDS[name].make(size), shaped_losses("logistic", size)
@@ -31,7 +35,7 @@ def test_alone_and_in_lanes(name, size):
     close(lanes, [even, 2 * even], 1e-5)
 
 
-@pytest.mark.parametrize("constant", ["losses", "weights", "both"])
+@pytest.mark.parametrize("constant", [exhaustive("losses"), exhaustive("weights"), "both"])
 def test_arrays_that_jit_closes_over(constant):
     """XLA treats a constant of more than 10,000 bytes apart, and can abort on one in a kernel."""
     arrays = {"losses": shaped_losses("logistic", 3000), "weights": np.float32([1, 3] * 1500)}

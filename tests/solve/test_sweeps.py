@@ -19,7 +19,8 @@ over_gamma = jax.jit(jax.vmap(wg.worst_case_risk, (None, 0)))
 
 
 def check_curve(losses, masses, for_risk, for_beta):
-    curve = wg.risk_curve(wg.Measure.empirical(losses, masses), losses, GAMMAS)
+    # Integer points are never taken for a quadrature rule, so every shape shares one program.
+    curve = wg.risk_curve(wg.Measure.empirical(np.arange(len(losses)), masses), losses, GAMMAS)
     for i in CHECKED:
         risk, beta, weights = numpy_worst_case(losses, float(GAMMAS[i]), masses)
         assert curve.status[i] == (wg.Status.CONVERGED if beta else wg.Status.SATURATED)
@@ -37,6 +38,7 @@ def test_float32_sweeps(shape):
     close(over_gamma(losses, GAMMAS), curve.risk, 3e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", ["zero-one", "lognormal", "outlier"])
 def test_float64_sweeps(x64, shape):
     masses = np.random.default_rng(1).lognormal(size=SIZE_64)
@@ -51,10 +53,11 @@ def test_a_top_atom_too_light_for_binning():
 def test_every_status_in_one_sweep():
     losses = shaped_losses("lognormal", SIZE)
     gammas = jnp.asarray(GAMMAS).at[:4].set(jnp.array([0, -1, np.nan, np.inf]))
-    curve = wg.risk_curve(wg.Measure.empirical(losses), losses, gammas)
+    rows = wg.Measure.empirical(np.arange(SIZE))
+    curve = wg.risk_curve(rows, losses, gammas)
     assert curve.status[:5].tolist() == [1, 3, 4, 2, 0]
     close(curve.risk[np.array([0, 3])], [losses.mean(dtype=float), losses.max()], 1e-6)
-    broken = wg.risk_curve(wg.Measure.empirical(losses), np.append(losses[1:], np.nan), GAMMAS)
+    broken = wg.risk_curve(rows, np.append(losses[1:], np.nan), GAMMAS)
     assert (broken.status == wg.Status.NONFINITE).all() and np.isnan(broken.risk).all()
 
 
@@ -62,14 +65,26 @@ def curve_total(losses, gammas):
     return wg.risk_curve(wg.Measure.empirical(losses), losses, gammas).risk.sum()
 
 
-def test_derivatives_of_sweeps():
+@pytest.fixture(scope="module")
+def short_sweep():
+    """Losses and radii, with the oracle's betas and worst-case weights."""
     losses, gammas = shaped_losses("logistic", 6000), GAMMAS[:44:11]
     _, betas, weights = map(
         np.array, zip(*(numpy_worst_case(losses, g) for g in gammas), strict=True)
     )
+    return losses, gammas, betas, weights
+
+
+def test_derivatives_of_a_curve(short_sweep):
+    losses, gammas, betas, weights = short_sweep
     by_losses, by_gammas = jax.grad(curve_total, (0, 1))(losses, gammas)
     close(by_losses, weights.sum(0), 2e-4)
     close(by_gammas, betas, 1e-4)
+
+
+@pytest.mark.exhaustive
+def test_derivatives_of_a_vmap_over_gamma(short_sweep):
+    losses, gammas, _, weights = short_sweep
     close(jax.grad(lambda x: over_gamma(x, gammas).sum())(losses), weights.sum(0), 2e-4)
     close(jax.vmap(jax.grad(wg.worst_case_risk), (None, 0))(losses, gammas), weights, 2e-4)
 
@@ -79,13 +94,17 @@ def test_hessian_of_a_curve():
     close(hessian[-1], [0.01455855, -0.02183782, 0.00727927], 1e-4)
 
 
-@pytest.mark.parametrize("function", [over_gamma, jax.value_and_grad(curve_total)])
+@pytest.mark.parametrize(
+    "function",
+    [pytest.param(over_gamma, marks=pytest.mark.exhaustive), jax.value_and_grad(curve_total)],
+)
 def test_scratch_memory_does_not_grow_with_the_radii(function):
     losses = shaped_losses("logistic", 1_000_000)
     memory = jax.jit(function).lower(losses, np.ones(256, np.float32)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < losses.nbytes
 
 
+@pytest.mark.exhaustive
 def test_a_grid_of_models_and_radii_in_either_order():
     # Seven lanes of bins are few enough for one kernel, yet enough for XLA to call a library.
     losses = np.stack([shaped_losses(SHAPES[i % 3], 6000) * (1 + i) for i in range(7)])
