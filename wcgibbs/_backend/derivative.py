@@ -30,8 +30,8 @@ def with_derivative(rule: Callable[[T, Any, Any], T], values: T, inputs: PyTree)
     receives are differentiable by the same rule, so if it is right to first order it is right to
     all orders.
     """
-    value_leaves, value_tree = jax.tree.flatten(values)
-    input_leaves, input_tree = jax.tree.flatten(inputs)
+    value_leaves, value_tree = _flatten(values)
+    input_leaves, input_tree = _flatten(inputs)
 
     def flat_rule(values: Sequence[Array], inputs: Sequence[Array], tangents: Tangents) -> Tangents:
         trees = value_tree.unflatten(values), *map(input_tree.unflatten, (inputs, tangents))
@@ -43,7 +43,7 @@ def with_derivative(rule: Callable[[T, Any, Any], T], values: T, inputs: PyTree)
 
 def push_forward(function: Callable[..., T], primals: tuple[Any, ...], tangents: PyTree) -> T:
     """The tangent of `function(*primals)`, where a tangent of None is zero and costs nothing."""
-    leaves, structure = jax.tree.flatten(primals)
+    leaves, structure = _flatten(primals)
     moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if t is not None}
 
     def of_moving(moved: dict[int, Array]) -> T:
@@ -54,6 +54,10 @@ def push_forward(function: Callable[..., T], primals: tuple[Any, ...], tangents:
 
 def no_tangent(tree: T) -> T:
     return jax.tree.map(lambda _: None, tree)
+
+
+def _flatten(tree: PyTree) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree)  # Retyped, since mypy cannot see the methods of a `PyTreeDef`.
 
 
 def _values_of(*operands: Any, rule: FlatRule, count: int) -> list[Any]:

@@ -43,7 +43,7 @@ class _LogScale(NamedTuple):
     def size(self) -> int:
         return (self.octaves << self.bits) + 1
 
-    def index(self, distance: Array) -> Array:
+    def bin_of(self, distance: Array) -> Array:
         code = self._code(distance) - self._code_of_index_0()
         return jnp.clip(code, 0, self.size - 1).astype(jnp.int32)
 
@@ -69,7 +69,7 @@ def below_top(bottom: Array, mean: Array, top: Array, fine: bool = False) -> Gri
     return Grid(
         1 + scale.size,
         scale.bits,
-        lambda losses: jnp.where(losses >= top, 0, 1 + scale.index(top - losses)),
+        lambda losses: jnp.where(losses >= top, 0, 1 + scale.bin_of(top - losses)),
         lambda bins: (top - scale.distance(bins), top - scale.distance(bins - 1)),
     )
 
@@ -77,10 +77,10 @@ def below_top(bottom: Array, mean: Array, top: Array, fine: bool = False) -> Gri
 def around_mean(bottom: Array, mean: Array, top: Array, fine: bool = False) -> Grid:
     """A grid that is also fine on both sides of the mean, and has three times as many bins."""
     upper, scale = below_top(bottom, mean, top, fine), _LogScale.up_to(top - bottom, fine)
-    size, index, distance = scale.size, scale.index, scale.distance
+    size, bin_of, distance = scale.size, scale.bin_of, scale.distance
 
     def locate(losses: Array) -> Array:
-        central = upper.size + index(abs(losses - mean)) + jnp.where(losses < mean, size, 0)
+        central = upper.size + bin_of(abs(losses - mean)) + jnp.where(losses < mean, size, 0)
         return jnp.where(top - losses <= losses - mean, upper.locate(losses), central)
 
     def edges(bins: Array) -> tuple[Array, Array]:
