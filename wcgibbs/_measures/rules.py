@@ -59,7 +59,9 @@ def _has_symmetric_ends(points: PyTree) -> Array:
     first, second, last_but_one, last = _matrix(ends)
     miss = abs((second - first) - (last - last_but_one))
     rounding = 16 * float(np.finfo(np.float32).eps) * (abs(first) + abs(last))
-    return (miss <= rounding).all()
+    # The last coordinate varies fastest, so in it these are four nodes in order.
+    in_order = (second - first)[-1] * (last_but_one - second)[-1] > 0
+    return (miss <= rounding).all() & in_order
 
 
 @jax.jit

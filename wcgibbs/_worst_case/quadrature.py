@@ -11,6 +11,7 @@ from wcgibbs._backend.lanes import in_any_lane
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import PyTree
 from wcgibbs._core.status import Status, is_answer
+from wcgibbs._inputs.arrays import is_concrete
 from wcgibbs._measures.measure import Measure, is_known_false
 from wcgibbs._measures.resolution import MAX_UNRESOLVED, unresolved_share
 from wcgibbs._measures.rules import grid_shape, may_be_rule, rule_of
@@ -21,9 +22,10 @@ from wcgibbs.balls import Ball
 
 def nodes_to_check(reference: Measure, atoms: Atoms) -> PyTree:
     """The reference's points, or None if they are known not to be a rule."""
-    if not atoms.weighted or is_known_false(may_be_rule(reference.points)):
+    points = reference.points
+    if not atoms.weighted or is_known_false(may_be_rule(points)):
         return None
-    return reference.points
+    return None if is_concrete(points) and is_known_false(rule_of(points).recognised) else points
 
 
 def checked_status(

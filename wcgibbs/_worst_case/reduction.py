@@ -80,7 +80,7 @@ class Reduction:
 
         def lanes_first(x: Array) -> Array:
             x = x.transpose(*self.kept, *sorted(self.axes), *range(len(self.shape), x.ndim))
-            return x.squeeze(np.flatnonzero(swept[len(shape) - len(lanes) :]).tolist())
+            return x.squeeze(tuple(np.flatnonzero(swept[len(shape) - len(lanes) :])))
 
         arrays = jax.tree.map(lanes_first, arrays)
         if parameter.ndim:
