@@ -126,6 +126,11 @@ def programs() -> dict[str, tuple[Counts, Callable[..., Any], tuple[Any, ...]]]:
             (losses, groups, gamma),
         ),
         "256 radii": (Counts(0.5), jax.vmap(risk, (None, 0)), (losses, abstract(256))),
+        "their gradient": (
+            Counts(20),
+            jax.grad(lambda x, gammas: jax.vmap(risk, (None, 0))(x, gammas).sum()),
+            (losses, abstract(256)),
+        ),
         "gibbs_gap": (Counts(launches=5000), _gibbs_gap, (abstract(8), abstract(256, 8))),
         **{
             type(ball).__name__: (Counts(0.05), partial(risk, ball=ball), (losses, gamma))

@@ -11,24 +11,31 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from wcgibbs._backend.placement import PyTree, in_mesh_of
+from wcgibbs._backend.placement import PyTree, in_mesh_of, replicated, sharded_like
+from wcgibbs._backend.tuning import SWEEP_LOOP_ATOMS, SWEEP_LOOP_TERMS
 
 T = TypeVar("T")
 Tangents = list[Array | None]
 FlatRule = Callable[[Sequence[Array], Sequence[Array], Tangents], Tangents]
 
 
-def with_derivative(rule: Callable[[T, Any, Any], T], values: T, inputs: PyTree) -> T:
+def with_derivative(
+    rule: Callable[[T, Any, Any], T], values: T, inputs: PyTree, *, may_loop: bool = False
+) -> T:
     """Makes `values`, computed from `stop_gradient(inputs)`, differentiable in `inputs`.
 
     `rule(values, inputs, tangents)` returns the tangents of the values. A tangent of None stands
     for zero, both in and out. The rule must not close over a traced value. The values that it
     receives are differentiable by the same rule, so if it is right to first order it is right to
     all orders.
+
+    With `may_loop`, a `vmap` that leaves the large inputs alone, such as one over the radius,
+    applies the rule one lane at a time. Reverse mode then stores nothing large for each lane. The
+    rule must not reduce across a named axis of `vmap`.
     """
     value_leaves, value_tree = _flatten(values)
     input_leaves, input_tree = _flatten(inputs)
@@ -37,7 +44,9 @@ def with_derivative(rule: Callable[[T, Any, Any], T], values: T, inputs: PyTree)
         trees = value_tree.unflatten(values), *map(input_tree.unflatten, (inputs, tangents))
         return value_tree.flatten_up_to(rule(*trees))
 
-    bound = _identity.bind(*value_leaves, *input_leaves, rule=flat_rule, count=len(value_leaves))
+    bound = _identity.bind(
+        *value_leaves, *input_leaves, rule=flat_rule, count=len(value_leaves), may_loop=may_loop
+    )
     return value_tree.unflatten(bound)
 
 
@@ -60,14 +69,14 @@ def _flatten(tree: PyTree) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree)  # Retyped, since mypy cannot see the methods of a `PyTreeDef`.
 
 
-def _values_of(*operands: Any, rule: FlatRule, count: int) -> list[Any]:
+def _values_of(*operands: Any, count: int, **_: Any) -> list[Any]:
     return list(operands[:count])
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], *, rule: FlatRule, count: int
+    primals: Sequence[Array], tangents: Sequence[Any], *, rule: FlatRule, count: int, may_loop: bool
 ) -> tuple[Sequence[Array], list[Any]]:
-    values = _identity.bind(*primals, rule=rule, count=count)
+    values = _identity.bind(*primals, rule=rule, count=count, may_loop=may_loop)
     given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents[count:]]
     found = rule(values, primals[count:], given)
     return values, [
@@ -77,7 +86,13 @@ def _jvp(
 
 
 def _batch(
-    axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, rule: FlatRule, count: int
+    axis: Any,
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    rule: FlatRule,
+    count: int,
+    may_loop: bool,
 ) -> tuple[Sequence[Array], list[int | None]]:
     """The `vmap` rule. It maps `rule` under the same axis name, which the rule may reduce over."""
     pairs = zip(operands, dims, strict=True)
@@ -90,14 +105,44 @@ def _batch(
         if 0 < len(mapped) < count:
             operands[:count] = jax.vmap(lambda x: x, (axes[:count],))(operands[:count])
     inner = axes[count:]
+    sizes = [(own, x.size) for x, own in zip(operands, axes, strict=True)]
+    shared = max((size for own, size in sizes if own is None), default=0)
+    varied = max(size for own, size in sizes if own == 0)
+    large = shared >= SWEEP_LOOP_ATOMS and shared * axis.size >= max(SWEEP_LOOP_TERMS, 8 * varied)
+    looping = may_loop and bool(mapped) and large
 
     def mapped_rule(*arguments: Any) -> Tangents:
         with in_mesh_of(arguments):
+            if looping:
+                return _in_turn(rule, [own == 0 for own in inner], *arguments)
             return jax.vmap(rule, (out, inner, inner), out, axis.name, axis.size)(
                 *map(list, arguments)
             )
 
-    return _identity.bind(*operands, rule=mapped_rule, count=count), [out] * count
+    return _identity.bind(*operands, rule=mapped_rule, count=count, may_loop=may_loop), [
+        out
+    ] * count
+
+
+def _in_turn(
+    rule: FlatRule,
+    mapped: list[bool],
+    values: Sequence[Array],
+    inputs: Sequence[Array],
+    tangents: Tangents,
+) -> Tangents:
+    """`vmap(rule)` as a loop, whose steps reverse mode computes again in place of storing them."""
+
+    def lanes_of(arrays: Sequence[Any]) -> dict[int, Any]:
+        return {i: x for i, x in enumerate(arrays) if mapped[i]}
+
+    def one_lane(lane: tuple[list[Array], dict[int, Any], dict[int, Any]]) -> Tangents:
+        own_inputs = [lane[1].get(i, x) for i, x in enumerate(inputs)]
+        return rule(lane[0], own_inputs, [lane[2].get(i, x) for i, x in enumerate(tangents)])
+
+    lanes = replicated((list(values), lanes_of(inputs), lanes_of(tangents)))
+    found = lax.map(jax.checkpoint(one_lane), lanes)
+    return [sharded_like(value, tangent) for value, tangent in zip(values, found, strict=True)]
 
 
 _identity = Primitive("with_derivative")

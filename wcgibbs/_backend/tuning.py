@@ -32,6 +32,8 @@ EQUAL_WEIGHTS = 2**16
 FEW_GROUPS = 8
 
 # Sweeps over many radii.
+SWEEP_LOOP_ATOMS = 2**12  # From this many atoms, derivatives are taken one radius at a time,
+SWEEP_LOOP_TERMS = 2**20  # provided that the atoms times the radii come to this many.
 MIN_RADII = 3  # Binning the atoms costs about as much as this many solves.
 MIN_COMPRESSION = 4  # Binning must shrink the atoms by this factor to be worth its cost.
 IN_TURN = 2048  # On this few atoms, a loop over radii is as fast as `vmap`, and is one kernel.

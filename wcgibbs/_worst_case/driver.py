@@ -15,7 +15,7 @@ from jax import Array, lax
 from wcgibbs._backend import tuning
 from wcgibbs._backend.derivative import with_derivative
 from wcgibbs._backend.lanes import in_any_lane
-from wcgibbs._backend.placement import largest, needs_plain_form, total
+from wcgibbs._backend.placement import is_vmap_axis, largest, needs_plain_form, total
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.divergence import kl_density
 from wcgibbs._core.logspace import finite_or_zero, snap
@@ -54,13 +54,15 @@ def include_unseen(atoms: Atoms, everywhere: bool = False) -> Atoms:
 def solve(ball: Ball, atoms: Atoms, gamma: Array) -> Solution:
     """The worst case at a scalar `gamma` or a vector of them, with every field differentiable."""
     solution, problem = _solved(ball, atoms, gamma)
-    return with_derivative(_solution_rule, solution, problem)
+    may_loop = not is_vmap_axis(atoms.axis_name)
+    return with_derivative(_solution_rule, solution, problem, may_loop=may_loop)
 
 
 def solve_for_risk(ball: Ball, atoms: Atoms, gamma: Array) -> Array:
     """The worst-case risk alone, or NaN if it cannot be trusted."""
     solution, problem = _solved(ball, atoms, gamma)
-    risk = with_derivative(_risk_rule, solution.risk, (problem, solution))
+    may_loop = not is_vmap_axis(atoms.axis_name)
+    risk = with_derivative(_risk_rule, solution.risk, (problem, solution), may_loop=may_loop)
     return trusted_risk(risk, solution.status)
 
 
