@@ -157,12 +157,13 @@ def test_a_measure_that_was_even_until_its_weights_were_replaced():
 def test_the_gradient_of_a_vmapped_sweep_stores_no_copy_for_each_radius(sharded):
     losses, gammas = shaped_losses("logistic", 20_000), np.geomspace(0.01, 2, 64, dtype=np.float32)
     solved = [numpy_worst_case(losses, gamma) for gamma in gammas]
-    if sharded:
-        mesh = jax.make_mesh((4,), ("radii",), (jax.sharding.AxisType.Explicit,))
-        gammas = jax.device_put(gammas, jax.NamedSharding(mesh, jax.P("radii")))
     slopes = jax.jit(jax.grad(lambda x, gammas: over_gamma(x, gammas).sum(), (0, 1)))
-    compiled = slopes.lower(losses, gammas).compile()
-    by_loss, by_gamma = compiled(losses, gammas)
+    if sharded:
+        with jax.set_mesh(jax.make_mesh((4,), ("radii",), (jax.sharding.AxisType.Explicit,))):
+            by_loss, by_gamma = slopes(losses, jax.device_put(gammas, jax.P("radii")))
+    else:
+        compiled = slopes.lower(losses, gammas).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 20 * losses.nbytes
+        by_loss, by_gamma = compiled(losses, gammas)
     close(by_loss, sum(weights for _, _, weights in solved), 1e-3)
     close(by_gamma, [beta for _, beta, _ in solved], 1e-3)
-    assert sharded or compiled.memory_analysis().temp_size_in_bytes < 20 * losses.nbytes
