@@ -6,6 +6,7 @@ import pytest
 
 import wcgibbs as wg
 from tests.oracle import close
+from wcgibbs._generalization import attribution
 
 
 def sets(seed):
@@ -79,7 +80,8 @@ def test_how_often_the_mix_is_called_real(shares, effect, lift, least, most):
     assert least <= significant <= most and least <= outside <= most
 
 
-def test_a_column_of_measurements_is_pointed_out():
+def test_a_column_of_measurements_is_pointed_out(monkeypatch):
+    monkeypatch.setattr(attribution, "_decomposition", lambda *_: None)  # It would compile anew.
     days = np.datetime64("2024-01-01") + np.arange(30)
     cells = {"age": np.arange(30) / 7, "day": days, "id": [f"u{i}" for i in range(30)]}
     age, day = wg.attribute_gap(np.ones(30), np.ones(30), cells, cells).warnings

@@ -22,7 +22,8 @@ GAMMAS = [0.01, 0.1, 1.0]
 
 
 def test_every_figure_against_numpy_and_pandas():
-    weights = RNG.choice([0, 1, 2.5], SIZE)
+    rng = np.random.default_rng(1)
+    weights = rng.choice([0, 1, 2.5], SIZE)
     limit, _, worst = numpy_worst_case(LOSSES, 0.05, weights)
     report = wg.audit(LOSSES, gammas=GAMMAS, limit=limit, by=FRAME, weights=weights)
     close([report.mean, report.breaking_gamma], [np.average(LOSSES, weights=weights), 0.05], 1e-5)

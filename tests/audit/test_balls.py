@@ -11,9 +11,8 @@ import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case
 from wcgibbs._audit import solver
 
-RNG = np.random.default_rng(0)
 SIZE = 200
-LOSSES, SITE = RNG.beta(2, 3, SIZE), np.arange(SIZE) % 2
+LOSSES, SITE = np.random.default_rng(0).beta(2, 3, SIZE), np.arange(SIZE) % 2
 
 
 @pytest.mark.exhaustive
@@ -31,12 +30,9 @@ def test_cvar_is_the_mean_of_the_worst_share():
     close(none.curve.high, [10 * rate], 1e-9)
 
 
-def spectral(losses, distort, masses=None):
-    order = np.argsort(-losses)
-    shares = (
-        np.arange(1, len(losses) + 1) / len(losses) if masses is None else masses[order].cumsum()
-    )
-    return losses[order] @ np.diff(distort(shares.clip(0, 1)), prepend=0)
+def spectral(losses, distort):
+    shares = np.arange(1, len(losses) + 1) / len(losses)
+    return np.sort(losses)[::-1] @ np.diff(distort(shares), prepend=0)
 
 
 class WorstOfMany(wg.balls.Distortion):
@@ -44,12 +40,21 @@ class WorstOfMany(wg.balls.Distortion):
         return 1 - (1 - share) ** (1 + gamma)
 
 
+def wang(share):
+    return special.ndtr(special.ndtri(share) + 0.5)
+
+
+def test_a_spectral_risk_of_an_error_rate_and_its_certificate():
+    report = wg.audit(np.arange(SIZE) < 40, gammas=[0.5], ball=wg.balls.Wang(), loss_range=(0, 1))
+    low, high = stats.binomtest(40, SIZE).proportion_ci()
+    found = [report.curve.low, report.curve.risk, report.curve.high, report.certificate.risk]
+    close(np.concatenate(found), wang(np.array([low, 0.2, high, high])), 1e-7)
+    assert "within the Wang ball" in str(report)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("ball", "distort"),
-    [
-        (wg.balls.Wang(), lambda share: special.ndtr(special.ndtri(share) + 0.5)),
-        pytest.param(WorstOfMany(), lambda s: 1 - (1 - s) ** 1.5, marks=pytest.mark.exhaustive),
-    ],
+    ("ball", "distort"), [(wg.balls.Wang(), wang), (WorstOfMany(), lambda s: 1 - (1 - s) ** 1.5)]
 )
 def test_a_spectral_risk_in_an_audit_a_comparison_and_a_certificate(ball, distort):
     risk = spectral(LOSSES, distort)
@@ -62,7 +67,7 @@ def test_a_spectral_risk_in_an_audit_a_comparison_and_a_certificate(ball, distor
         1e-7,
     )
     close(report.group_curve.risk, [spectral(LOSSES.reshape(-1, 2).mean(0), distort)], 1e-9)
-    draws = [spectral(x, distort) for x in RNG.choice(LOSSES, (1000, SIZE))]
+    draws = [spectral(x, distort) for x in np.random.default_rng(1).choice(LOSSES, (1000, SIZE))]
     expected = np.quantile(draws, [0.025, 0.975])
     close([*report.curve.low, *report.curve.high], expected, atol=0.15 * np.ptp(expected))
     assert (
@@ -156,7 +161,7 @@ def test_within_groups():
     report = wg.audit(losses, gammas=[0.1], ball=wg.balls.WithinGroups(SITE, 2), **options)
     close(report.curve.risk, [within_sites(losses[live], SITE[live], 0.1)], 1e-9)
     close([report.breaking_gamma, *(g.lift for g in report.groups)], [0.05, 1, 1], 1e-7)
-    draws = RNG.choice(np.flatnonzero(live), (150, live.sum()))
+    draws = np.random.default_rng(1).choice(np.flatnonzero(live), (600, live.sum()))
     expected = np.quantile([within_sites(losses[x], SITE[x], 0.1) for x in draws], [0.025, 0.975])
     close([*report.curve.low, *report.curve.high], expected, atol=0.15 * np.ptp(expected))
     assert report.group_curve is None and report.feature_curve is None
@@ -197,7 +202,7 @@ def test_row_counts_share_a_few_programs(sizes, monkeypatch):
 
     monkeypatch.setattr(solver, "_compiled", spy)
     for size in sizes:
-        losses = RNG.lognormal(size=size)
+        losses = np.random.default_rng(size).lognormal(size=size)
         risk, beta, weights = numpy_worst_case(losses, 0.2)
         report = wg.audit(losses, gammas=[0.2], limit=risk, by={"g": np.arange(size) % 100})
         close([*report.curve.risk, *report.curve.beta, report.gamma], [risk, beta, 0.2], 1e-8)

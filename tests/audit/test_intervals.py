@@ -23,7 +23,8 @@ def test_errors_get_the_worst_case_of_clopper_and_pearson(errors):
 
 
 def test_copies_of_a_row_tell_no_more_than_the_row():
-    losses = RNG.normal(size=50)
+    rng = np.random.default_rng(1)
+    losses = rng.normal(size=50)
     curve = wg.audit(losses[USERS], gammas=[0], cluster=[f"u{x}" for x in USERS]).curve
     student = np.ptp(stats.t.interval(0.95, 49, scale=stats.sem(losses)))
     assert student < curve.high[0] - curve.low[0] < 1.35 * student
@@ -33,9 +34,10 @@ def test_copies_of_a_row_tell_no_more_than_the_row():
 
 
 def test_intervals_cover_with_repeated_users():
+    rng = np.random.default_rng(1)
     truth, covered = numpy_worst_case([0, 1], 0.1, [0.8, 0.2])[0], 0
     for _ in range(100):
-        errors = RNG.random(1000) < RNG.beta(1, 4, 50)[USERS]
+        errors = rng.random(1000) < rng.beta(1, 4, 50)[USERS]
         curve = wg.audit(errors, gammas=[0.1], cluster=USERS).curve
         covered += curve.low[0] <= truth <= curve.high[0]
     assert 90 <= covered < 100
@@ -57,8 +59,9 @@ def test_the_report_says_where_intervals_fall_short(losses, cluster, reason):
 
 
 def test_a_paired_difference_and_its_crossing():
-    common = RNG.beta(2, 2, 1000)
-    losses = {"erratic": 1.2 * common + RNG.normal(0, 0.01, 1000), "steady": common + 0.12}
+    rng = np.random.default_rng(1)
+    common = rng.beta(2, 2, 1000)
+    losses = {"erratic": 1.2 * common + rng.normal(0, 0.01, 1000), "steady": common + 0.12}
     gammas = [0, 0.01, 0.5]
 
     def gap(gamma, rows=slice(None)):
@@ -70,7 +73,7 @@ def test_a_paired_difference_and_its_crossing():
     close(difference.risk[1:], [gap(0.01), gap(0.5)], 1e-7)
     close(found.crossings("steady", "erratic"), [optimize.brentq(gap, 0.01, 0.5)], 1e-6)
     close([reverse.risk, reverse.low], [-difference.risk, -difference.high], 0)
-    expected = np.quantile([gap(0.01, RNG.choice(1000, 1000)) for _ in range(300)], [0.025, 0.975])
+    expected = np.quantile([gap(0.01, rng.choice(1000, 1000)) for _ in range(300)], [0.025, 0.975])
     close([difference.low[1], difference.high[1]], expected, atol=0.15 * np.ptp(expected))
     assert (
         found.curves["erratic"].high[1] > found.curves["steady"].low[1] and difference.high[1] < 0

@@ -50,14 +50,16 @@ def test_a_known_shift_and_a_planted_slice():
 
 
 def test_shuffled_losses_stay_at_the_mean_and_give_no_slice():
-    report = wg.audit(RNG.permutation(LOSSES), gammas=GAMMAS, shift_in=TABLE)
+    rng = np.random.default_rng(1)
+    report = wg.audit(rng.permutation(LOSSES), gammas=GAMMAS, shift_in=TABLE)
     close(report.feature_curve.risk, [LOSSES.mean()] * 2, 0.03)
     assert not report.slices and "No slice" in str(report)
 
 
 def test_a_column_that_names_users_finds_nothing_in_new_ones():
+    rng = np.random.default_rng(1)
     users = np.arange(200).repeat(15)
-    losses = RNG.random(200)[users]
+    losses = rng.random(200)[users]
     options = {"gammas": [0.3], "shift_in": {"user": users.astype(str)}, "by": {"g": users % 50}}
     report = wg.audit(losses, cluster=users, **options)
     close(report.feature_curve.risk, [losses.mean()], 1e-9)
@@ -66,9 +68,10 @@ def test_a_column_that_names_users_finds_nothing_in_new_ones():
 
 
 def test_a_users_label_crossed_with_a_rows_label_is_no_finding():
+    rng = np.random.default_rng(1)
     users = np.arange(200).repeat(15)
     by = {"g": users % 50, "device": np.arange(3000) % 2}
-    report = wg.audit(RNG.random(200)[users], gammas=[0.3], by=by, cluster=users)
+    report = wg.audit(rng.random(200)[users], gammas=[0.3], by=by, cluster=users)
     close(report.shuffled_group_risk, report.group_curve.risk, 0.05)
 
 
