@@ -80,6 +80,18 @@ def test_the_radius_that_reaches_the_largest_loss():
         assert wg.breaking_gamma(data, LOSSES, LOSSES.max(), ball=ball) == np.inf
 
 
+class Bounded(balls.FDivergence):
+    """The Hellinger ball, with a conjugate that is inf past its pole."""
+
+    def conjugate(self, scores):
+        return jnp.where(scores < 0.5, scores / (1 - 2 * scores), jnp.inf)
+
+
+def test_a_conjugate_may_be_infinite():
+    risk = expected("Hellinger", LOSSES, np.ones(SIZE), 0.1)[0]
+    close(wg.worst_case_risk(LOSSES, 0.1, ball=Bounded()), risk, 1e-5)
+
+
 def test_balls_are_values():
     assert isinstance(balls.CressieRead(1), balls.KL)
     assert pickle.loads(pickle.dumps(balls.CressieRead(3))).power == 3

@@ -14,7 +14,7 @@ from wcgibbs._backend.placement import is_distributed
 from wcgibbs._backend.reductions import MAX, SUM
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.exponential import variance_and_third
-from wcgibbs._core.floats import exponent_of, power_of_two
+from wcgibbs._core.floats import at_least, exponent_of, power_of_two
 
 _TOO_LIGHT = 40.0  # How far a log-mass may lie below its unit, well short of underflow.
 
@@ -72,7 +72,7 @@ def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
 
     def extremes(atoms: Atoms) -> list[Array]:
         losses, kept = atoms.losses, atoms.without_minus_inf() if dropping else atoms
-        shrunk = kept.only_live(losses * shrink)
+        shrunk = atoms.only_live(losses * shrink)
         ends = [atoms.only_live(losses, -jnp.inf), kept.only_live(-losses, -jnp.inf)]
         if atoms.log_weights is not None:
             sound = atoms.log_weights < jnp.inf
@@ -99,7 +99,8 @@ def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
     else:
         log_unit, log_top_unit = _units_of_weights(more[0]) if atoms.weighted else (zero, zero)
         sums = _sums(atoms, top, inverse_scale, centre, log_unit, log_top_unit, dropping)
-    dropped = sums.pop() if dropping else zero
+    dropped = sums.pop() if dropping and atoms.weighted else zero
+    has_dropped = dropping & (shrunk == -jnp.inf)
     top_mass, rest, *sums = sums
     on_top = top_mass * jnp.exp(log_top_unit - log_unit)
     if atoms.weighted:
@@ -110,15 +111,17 @@ def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
         )
     else:
         mass, top_surprisal = more[0] if more else zero + size, jnp.log1p(rest / top_mass)
-        mass = jnp.where(dropped > 0, rest + top_mass, mass)
+        dropped, mass = mass - (rest + top_mass), jnp.where(has_dropped, rest + top_mass, mass)
     empty = (top == -jnp.inf) & (depth == -jnp.inf)
-    drop_cost = jnp.where(dropped > 0, jnp.where(empty, jnp.inf, jnp.log1p(dropped / mass)), 0)
-    underflowed = (drop_cost == jnp.inf) & ~empty
+    # Never 0, since a radius of 0 drops no atom, however light.
+    cost = jnp.maximum(jnp.log1p(dropped / mass), jnp.finfo(mass.dtype).tiny)
+    drop_cost = jnp.where(has_dropped, jnp.where(empty, jnp.inf, cost), 0)
+    finite = jnp.isfinite(shrunk) | (has_dropped & (empty | jnp.isfinite(cost)))
     height = top * inverse_scale - centre
     m1, m2, m3 = ((x + on_top * height**k) * (1 / mass) for k, x in enumerate(sums, 1))
     variance, third = variance_and_third(m1, m2, m3)
     return Summary(
-        nonfinite=jnp.where(jnp.isfinite(shrunk), jnp.where(underflowed, jnp.nan, 0), shrunk),
+        nonfinite=jnp.where(finite, 0, shrunk),
         empty=empty,
         log_unit=log_unit,
         mass=mass,
@@ -145,9 +148,10 @@ def _sums(
 ) -> list[Array]:
     """The top atoms' mass in units of `exp(log_top_unit)`; the others' mass and three moments.
 
-    With `dropping`, the mass at a loss of -inf follows. With log-weights, the largest log-weight
-    of the top atoms comes last.
+    With `dropping` and weights, the mass at a loss of -inf follows; equal masses are found by
+    subtraction. With log-weights, the largest log-weight of the top atoms comes last.
     """
+    lowest, weighs_dropped = jnp.asarray(jnp.finfo(top.dtype).min), dropping and atoms.weighted
 
     def terms(atoms: Atoms) -> list[Array]:
         on_top, heaviest = atoms.losses >= top, []
@@ -158,15 +162,14 @@ def _sums(
             heaviest = [jnp.where(on_top, atoms.log_weights, -jnp.inf)]
         # A comparison that is used twice can be stored whole by XLA on GPU (jax 0.11.2).
         rest, x = jnp.where(atoms.losses < top, masses, 0), atoms.deviations(inverse_scale, centre)
-        dropped = []
         if dropping:
-            dropped = [jnp.where(atoms.losses == -jnp.inf, masses, 0)]
-            rest, x = jnp.where(x > -jnp.inf, rest, 0), jnp.maximum(x, jnp.finfo(x.dtype).min)
+            rest, x = jnp.where(x > -jnp.inf, rest, 0), at_least(x, lowest)
+        dropped = [jnp.where(atoms.losses == -jnp.inf, masses, 0)] * weighs_dropped
         powers = itertools.accumulate([rest, x, x, x], lax.mul)
         return [jnp.where(on_top, own, 0), *powers, *dropped, *heaviest]
 
     extra = [] if atoms.log_weights is None else [MAX]
-    return map_reduce(terms, atoms, [SUM] * (5 + dropping) + extra, atoms.axis_name)
+    return map_reduce(terms, atoms, [SUM] * (5 + weighs_dropped) + extra, atoms.axis_name)
 
 
 def _sums_of_logs(

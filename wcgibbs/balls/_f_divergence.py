@@ -84,7 +84,7 @@ class FDivergence(Smooth):
         with jax.enable_x64(), jax.transfer_guard("allow"):
             scores = jnp.geomspace(1e-6, 1e6, 2000)
             values, _, curvature = self._with_curvature(scores)
-            inside = _is_in_domain(scores, values, curvature) & jnp.isfinite(values)
+            inside = _is_in_domain(scores, values, curvature)
             return bool(~inside.all() & (values[inside.argmin() - 1] < 1e100))
 
     def _check(self, shape: tuple[int, ...], padded: bool) -> None:
@@ -191,4 +191,5 @@ class FDivergence(Smooth):
 
 def _is_in_domain(scores: Array, values: Array, curvature: Array) -> Array:
     """A formula may go on past its pole, but not as a convex function above its tangent at 0."""
-    return (values >= scores / 2 - jnp.finfo(scores.dtype).eps) & (curvature >= 0)
+    above_tangent = values >= scores / 2 - jnp.finfo(scores.dtype).eps
+    return jnp.isfinite(values) & above_tangent & (curvature >= 0)

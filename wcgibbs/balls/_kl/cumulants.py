@@ -70,8 +70,7 @@ def tilted_cumulants(
 
     def powers_and_excess(atoms: Atoms) -> list[Array]:
         u, masses, terms = exponent(atoms), atoms.masses(summary.log_unit), powers(atoms)
-        # An atom whose loss is -inf is dropped, so `summary.mass` leaves it out as well.
-        direct = terms[1] - terms[0] + jnp.where(atoms.losses > -jnp.inf, masses, 0)
+        direct = terms[1] - terms[0] + masses
         return [*terms, jnp.where(abs(u) < SERIES_RADIUS, masses * kl_series(u), direct)]
 
     def careful() -> list[Array]:
@@ -88,6 +87,8 @@ def tilted_cumulants(
         # A GPU would pay more for the branch than for the excess.
         needed = by_platform(atoms, cpu=lambda: needed, plain=lambda: needed | True)
         tilted, *sums, excess, peak = lax.cond(needed, careful, lean)
+    # The excess counted the mass at a loss of -inf, which the summary leaves out.
+    excess -= summary.mass * jnp.expm1(summary.drop_cost)
     per_mass = 1 / tilted
     m1, m2, m3, m4 = (value * per_mass for value in sums)
     log_partition = jnp.log(tilted / summary.mass) + shift
