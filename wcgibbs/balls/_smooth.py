@@ -44,12 +44,21 @@ class Candidate(NamedTuple):
 
 
 class _Progress(NamedTuple):
-    """What the search carries from one candidate to the next."""
+    """What the search carries from one candidate to the next.
 
-    best: Candidate  # The latest one that could be the answer.
-    position: PyTree  # Where the next one starts from.
-    sound_below: Array | bool = True  # Whether the latest one that spent too little was sound.
-    sound_above: Array | bool = True  # Likewise for the latest one that spent too much.
+    The choice between the two candidates is left to the next step. Made at once, XLA would repeat
+    all the work behind it for each field, which doubles the time of short lanes.
+    """
+
+    latest: Candidate
+    earlier: Candidate  # The best one before it.
+    improved: Array | bool = False  # Whether the latest is the better answer.
+    usable: Array | bool = False  # Whether the next one can start from the latest's position.
+    sound_below: Array | bool = True  # Whether the last one that spent too little was sound.
+    sound_above: Array | bool = True  # Likewise for the last one that spent too much.
+
+    def best(self) -> Candidate:
+        return select(jnp.asarray(self.improved), self.latest, self.earlier)
 
 
 class _Point(NamedTuple):
@@ -126,7 +135,9 @@ class Smooth(Ball):
         tolerance = jnp.where(radius < jnp.inf, tolerance_of(radius) * leeway, 0)
 
         def probe(t: Array, before: _Progress) -> Probe:
-            here = self._candidate(atoms, span, t, before.position)
+            best = before.best()
+            previous = select(jnp.asarray(before.usable), before.latest.position, best.position)
+            here = self._candidate(atoms, span, t, previous)
             here = here._replace(last=here.last | (t >= ceiling_of(t.dtype)))
             shortfall = radius - here.spent
             step = logit_step(here.spent - span.least, limit - here.spent, shortfall, here.growth)
@@ -144,21 +155,24 @@ class Smooth(Ball):
             sound = here.sound & ~jnp.isnan(here.spent)
             # Of two candidates around a jump, the dual loses fewer digits from the lower one.
             too_high = (shortfall < 0) & misses(here, radius, _GROSSLY)
-            too_high &= (before.best.spent < radius) & ~jnp.isnan(before.best.risk)
+            too_high &= (best.spent < radius) & ~jnp.isnan(best.risk)
             progress = _Progress(
-                best=select(finite & ~unsure & ~too_high, here, before.best),
-                position=select(finite | unsure, here.position, before.best.position),
+                here,
+                best,
+                improved=finite & ~unsure & ~too_high,
+                usable=finite | unsure,
                 sound_below=jnp.where(step > 0, sound, before.sound_below),
                 sound_above=jnp.where(step < 0, sound, before.sound_above),
             )
             return Probe(progress, step, found)
 
         zero = jnp.zeros_like(radius)
-        start = _Progress(Candidate(position, zero * jnp.nan, zero, zero, zero, zero), position)
+        blank = Candidate(position, zero * jnp.nan, zero, zero, zero, zero)
+        start = _Progress(blank, blank)
         root = search(probe, start, guess, None, needed, longest_step=self._longest_step)
-        best, _, sound_below, sound_above = root.point
+        best, bracketed = root.point.best(), root.point.sound_below & root.point.sound_above
         # A search that closed in on a candidate that could not be computed has found no root.
-        genuine = (sound_below & sound_above) | ~misses(best, radius, _GROSSLY)
+        genuine = bracketed | ~misses(best, radius, _GROSSLY)
         return root._replace(point=best._replace(sound=best.sound & genuine))
 
     def _solve(self, atoms: Atoms, span: Span, radius: Array) -> Solution:
