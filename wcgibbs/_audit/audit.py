@@ -1,4 +1,4 @@
-"""From per-example losses to a robustness report."""
+"""`audit`, which turns per-example losses into a robustness report."""
 
 from __future__ import annotations
 

@@ -94,7 +94,7 @@ def _bootstrap_noise(sample: Sample, units: Units, counts: np.ndarray) -> Callab
 def _first_order_noise(
     sample: Sample, units: Units, counts: np.ndarray
 ) -> Callable[[float], Noise]:
-    """The same for a ball whose rows cannot be pooled. Replicates are taken to first order."""
+    """`_bootstrap_noise` for a ball whose rows cannot be pooled. Each replicate is linearised."""
     replicate_masses = counts @ units.totals(sample.shares)
 
     def at(gamma: float) -> Noise:
@@ -127,7 +127,7 @@ def _ends_from_error_count(sample: Sample, gammas: np.ndarray, units: Units) -> 
     if ball._per_row:  # Its risk also depends on which rows the errors are in.
         if np.ptp(losses) or not ball._is_tilt:
             return None
-        ball = KL()  # No error was seen, so we allow for any rows: the KL ball holds this one.
+        ball = KL()  # All the losses are equal, so use the KL ball, which contains this one.
     rates = np.array(rate_interval((losses == outcomes[1])[sample.atom_of], sample.shares, units))
     weightings = np.stack([1 - rates, rates], 1)
     solver = Solver(ball, np.array([0.0, 1.0]), weightings[0])

@@ -51,7 +51,7 @@ def percentile_margins(noise: Noise, units: Units) -> np.ndarray:
     """
     margins = np.quantile(noise.deviations, [TAIL, 1 - TAIL], axis=0) * _t_factor(units.effective)
     margins = np.array([np.minimum(margins[0], 0), np.maximum(margins[1], 0)])
-    # A bundle of many independent rows is no single unit, and the sample is then not small.
+    # Skip that allowance if bundles hold several independent rows: the sample is then not small.
     if units.clusters is not None or units.bundles == len(units.bundle_of):
         margins += [noise.influence.min(0), noise.influence.max(0)]
     return margins

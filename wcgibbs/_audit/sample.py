@@ -81,7 +81,7 @@ class Sample:
 
     def breaking_gamma(self, limit: float) -> float:
         """The least radius whose risk is `limit` or more."""
-        if limit <= self.mean and not self.ball._per_row:  # Such a ball may be empty at radius 0.
+        if limit <= self.mean and not self.ball._per_row:  # A per-row ball may be empty at 0.
             return 0.0
         target = (limit - self.offset) / self.scale
         if target > self.extremes[1]:

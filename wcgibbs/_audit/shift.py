@@ -75,7 +75,7 @@ def _feature_curve(
 
     @functools.cache
     def measure(gamma: float) -> tuple[float, float, float] | None:
-        """The risk of the shift found at `gamma`, and its interval; None if too few carry it."""
+        """The risk of the shift found at `gamma`, and its interval; None if few rows carry it."""
         # The ball is convex, so it holds this mixture of the folds' worst cases.
         weights = np.empty(len(losses))
         for rows, predicted in folds:
@@ -91,7 +91,7 @@ def _feature_curve(
         candidates = gamma, *(smaller for smaller in _FALLBACK_RADII if smaller < gamma)
         found.append(next(filter(None, map(measure, candidates))))
         tick()
-    # A ball holds every smaller one, so a shift that was found at one radius counts at all above.
+    # A ball holds every smaller one, so a shift found at one radius counts at all larger radii.
     rising = np.maximum.accumulate(found)[np.searchsorted(radii, gammas)]
     risk, low, high = sample.as_loss(np.clip(rising.T, *sample.extremes))
     too_few = np.array([measure(gamma) is None for gamma in gammas])

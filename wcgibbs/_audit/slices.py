@@ -1,8 +1,9 @@
 """Finds slices: rows of high loss that a few readable conditions describe.
 
-The rows are split three ways. One part is searched, another confirms each find, and the third
-measures it, because rows that chose or confirmed a slice would overstate its loss. The rows of each
-slice are set aside before the next search, so that none is listed only for its overlap.
+The rows are split three ways. One part is searched, another confirms each slice found, and the
+third measures it, because rows that chose or confirmed a slice would overstate its loss. Each
+slice's rows are set aside before the next search, so that no slice is listed only because it
+overlaps an earlier one.
 """
 
 from collections.abc import Iterator
@@ -48,7 +49,7 @@ def find_slices(
     measuring = ~searching & ~confirming
     least = max(_LEAST_ROWS, _LEAST_SHARE * len(losses))
     least_searched = least * searching.mean()
-    unclaimed, slices = np.ones(len(losses), bool), []  # Unclaimed rows are in no earlier find.
+    unclaimed, slices = np.ones(len(losses), bool), []  # Unclaimed rows are in no earlier slice.
 
     def interval(rows: np.ndarray, tail: float = TAIL) -> tuple[float, float, float]:
         their_units = units.subset(rows, shares[rows])

@@ -24,8 +24,8 @@ from wcgibbs.balls import Ball
 SMALL, _MEDIUM, _LARGE = 2**8, 2**15, 2**20  # Padded sizes, in atoms.
 _LANES = 64  # One call solves up to this many small problems.
 
-# Optimising the machine code takes more time than it saves up to the medium size, and up to the
-# large size for the inverse, which runs only once.
+# Optimising the machine code takes more time than it saves up to `_MEDIUM` atoms, and up to
+# `_LARGE` atoms for `_least_gamma`, which runs only once.
 _FAST_COMPILATION: dict[str, int] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ <= (0, 10, 2):  # Its older code generator takes a third of the time.
     _FAST_COMPILATION["xla_cpu_use_fusion_emitters"] = False
@@ -108,7 +108,7 @@ def _compiled(function: Callable[..., Any], fast: bool) -> Callable[..., Any]:
 def _solve_lanes(
     ball: Ball, losses: Array, log_masses: Array, gamma: Array, count: Array
 ) -> Solved:
-    """Solves the first `count` lanes in turn. A `vmap` takes longer to compile than this to run."""
+    """Solves the first `count` lanes in a loop. A `vmap` compiles for longer than the loop runs."""
 
     def solve_one(lane: Array, found: Solved) -> Solved:
         atoms = _atoms(ball, losses, log_masses[lane])

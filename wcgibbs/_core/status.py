@@ -28,7 +28,7 @@ class Status(enum.IntEnum):
     REFERENCE = 1
     """The answer is the normalised reference, as at a radius of 0: the risk is the mean."""
     SATURATED = 2
-    """The ball reaches the atoms of largest loss: the risk is the maximum and beta is 0."""
+    """A larger radius changes nothing, and beta is 0. In most balls the risk is the maximum."""
     INFEASIBLE = 3
     """The ball holds no probability measure."""
     NONFINITE = 4
@@ -40,7 +40,7 @@ class Status(enum.IntEnum):
     DIVERGED = 7
     """Training ended far worse than it began."""
     INACCURATE = 8
-    """The work ended, but its answer failed a check of accuracy; the answer is kept."""
+    """The result failed a check of accuracy. It is kept if it could be computed."""
 
     @classmethod
     def _missing_(cls, value: object) -> "Status | None":

@@ -87,7 +87,7 @@ def traced_band(n: int, log_inv_delta: Array) -> Band:
 def dominating_law(
     ascending: HostOrDevice, low: HostOrDevice, high: HostOrDevice, band: Band
 ) -> tuple[HostOrDevice, HostOrDevice]:
-    """The losses, from `high` down to `low`, and masses of the law whose tail is the band.
+    """The law whose tail is the band: its losses, from `high` down to `low`, and their masses.
 
     It computes in NumPy or in JAX, whichever `ascending` is in.
     """
@@ -128,7 +128,8 @@ def _tangents(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
 def _mixture_bound(counts: np.ndarray, n: int, chance: float) -> np.ndarray:
     """The `t` at which the mean of `a^k ((1 - a t) / (1 - t))^(n - k)` reaches `1 / chance`.
 
-    Each term is a bet that a share `a t` of the rows exceed a threshold whose true chance is `t`.
+    Here k is each of `counts`, and the mean is over a grid of `a`. Each term is a likelihood ratio:
+    a bet that a share `a t` of the rows exceed a threshold whose true chance is `t`.
     The best stake `1 - a` is near 1 in the far tail, and of order `1 / sqrt(n)` at the median.
     """
     stakes = np.geomspace(1, min(2 / math.sqrt(n), 1), _MIXTURE_SIZE)[None, :]

@@ -1,7 +1,8 @@
-"""Sums over a law of datasets: over all of them, over their types, over a sample or over a list.
+"""Sums over a law of datasets: over all of them, over their types, over random draws or a list.
 
-A *symbol* is one of the `k` values that a sample can take, and is stored as its index. Datasets are
-built one block at a time, in the backward pass too, so memory does not grow with their number.
+A dataset holds `n` *samples*. A *symbol* is one of the `k` values that a sample can take, and is
+stored as its index. A dataset's *type* is its count of each symbol, without their order. Datasets
+are built one block at a time, in the backward pass too, so memory does not grow with their number.
 """
 
 import math

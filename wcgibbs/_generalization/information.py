@@ -38,7 +38,11 @@ class Information(NamedTuple):
 
 
 def information(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
-    """Two passes: one for the law of the model, and one for the divergences from it."""
+    """The mutual information I, the lautum information L, and the mean of the statistic.
+
+    One pass over the datasets finds the law of the model, and a second the divergences from it.
+    Sampled datasets take a third, for the standard errors.
+    """
     return (_estimate if datasets.sampled else _exact)(datasets, algorithm, work)
 
 
@@ -54,6 +58,8 @@ def _per_mass(totals: Array, mass: Array) -> Array:
 
 
 def _exact(datasets: Datasets, algorithm: Algorithm, work: int) -> Information:
+    """`information` where the datasets are all that can occur, so that the sums are exact."""
+
     def marginal(block: Block) -> tuple[Array, Array]:
         posterior, _, statistic = algorithm(block)
         return matmul(jnp.exp(block.log_weights), posterior), _weighted_sums(block, [statistic])
@@ -133,7 +139,7 @@ def _estimate(datasets: Datasets, algorithm: Algorithm, work: int) -> Informatio
 
     def squares(block: Block) -> Array:
         log_posterior, columns = terms(block)
-        # A dataset also moves L through the law of the model, which it does not do to I.
+        # A dataset also changes the law of the model. To first order that moves L, but not I.
         through_law = matmul(jnp.exp(log_posterior) - jnp.exp(log_law), mean_log_ratio)
         influences = [
             columns[0] - statistic,

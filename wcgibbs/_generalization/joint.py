@@ -49,9 +49,10 @@ _nan_unless = jax.jit(nan_unless)
 class Joint:
     r"""The law of the model $W$ and each training sample $Z_i$: all that the bounds need.
 
-    The table has one *slice* for each sample. If a slice is not a probability, or the slices differ
-    on the law of $W$ by more than 1e-3 in total variation, it raises `ValueError`. Under a
-    transformation the table becomes NaN instead. Each argument is kept as an attribute.
+    A *sample* is one row of the training set, and `log_weights` has one *slice*, a table of models
+    by values, for each. If a slice is not a probability, or the slices differ on the law of $W$ by
+    more than 1e-3 in total variation, it raises `ValueError`. Under `jit`, `vmap` or `grad` the
+    table becomes NaN instead. Each argument is kept as an attribute.
 
     Args:
         models: The `m` models, a pytree with a leading axis.
@@ -159,9 +160,10 @@ class Joint:
             symmetric: A promise that the law of the model ignores the order of the samples.
             key: A random key, to sample datasets.
             num_datasets: How many to sample.
-            exact_row: If False, every row is sampled and the algorithm runs once a dataset. Noise
-                then looks like dependence, so the bounds are biased upward unless the datasets far
-                outnumber the cells. Past 1e11 terms it falls back on this, with a warning.
+            exact_row: If False, every row is sampled and the algorithm runs once for each dataset.
+                Noise then looks like dependence, so the bounds are biased upward unless the
+                datasets far outnumber the table's entries. If summing a row would take more than
+                1e11 terms, it falls back on this, with a warning.
 
         Returns:
             A joint with `n` slices, or one if `symmetric`.
@@ -324,7 +326,8 @@ def _gap(log_weights: Array, table: Array) -> Array:
     models, data = product.sum(1), product.sum(0)
     # The offset of a model or of a point cancels exactly, so it should not cost digits.
     _, rest = centre(table, jnp.argmax(models), data > 0)
-    # An extreme entry in the pivot's row has spread to its whole column, so remove it from there.
+    # `centre` subtracted the likeliest model's row, which spreads any extreme entry of that row to
+    # its whole column. Subtracting each column's mean removes it again.
     rest -= jax.lax.stop_gradient(matmul(models, rest))[None, :]
     return ((product - joint) * rest).sum()
 

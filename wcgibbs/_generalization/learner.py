@@ -57,7 +57,11 @@ class Learner(NamedTuple):
 
 
 class Runner:
-    """Runs the algorithm on blocks. `possible`, a dataset with mass, replaces any that has none."""
+    """Runs the algorithm on blocks of datasets.
+
+    `possible` is a dataset with mass. It replaces any that has none, since the algorithm need not
+    be defined on those.
+    """
 
     def __init__(
         self, algorithm: Learner, data: PyTree, possible: Array, key: Array | None = None

@@ -1,4 +1,8 @@
-"""Runs a learning algorithm on datasets, and tabulates the joint laws of (model, sample)."""
+"""Runs a learning algorithm on datasets, and tabulates the joint laws of (model, sample).
+
+The table has a *slice* for each of a dataset's `n` rows, or one for their average. A slice is the
+joint law of that row's `k` symbols and the `m` models. `datasets.py` defines the other terms.
+"""
 
 import math
 import warnings
@@ -83,7 +87,10 @@ def _require_room(runner: Runner, datasets: Datasets, symmetric: bool) -> None:
 
 
 def _counting_rows(runner: Runner, datasets: Datasets, symmetric: bool) -> tuple[Array, Array]:
-    """The `(slices, k, m)` table that counts each dataset at its own rows, and the fault flags."""
+    """The `(slices, k, m)` table, and the fault flags of `Runner`.
+
+    Each dataset adds its posterior, times its own weight, to the symbol in each of its rows.
+    """
     n, num_symbols, work = runner.n, runner.num_symbols, runner.table_work(symmetric)
 
     def table(block: Block) -> tuple[Array, Array]:
@@ -122,7 +129,7 @@ def _can_sum_a_row(runner: Runner, size: int) -> bool:
 def _summing_a_row(
     runner: Runner, log_source: Array, slices: int, key: Array, num_datasets: int
 ) -> tuple[Array, Array]:
-    """Estimates the same table by summing over one row exactly and sampling the others.
+    """Estimates `_counting_rows` by summing over one row exactly and sampling the others.
 
     Every symbol is put in that row of the same sampled datasets. The noise of the other rows is
     then common to all symbols, so it does not look like dependence.
@@ -179,6 +186,7 @@ def _with_one_model_law(table: Array) -> Array:
 
 
 def _with_information(runner: Runner, datasets: Datasets, table: Array, flags: Array) -> Tabulated:
+    """Normalises the table, and adds the mutual information between the model and the dataset."""
     table = table.swapaxes(1, 2)
     table = log_normalize(table.reshape(len(table), -1)).reshape(table.shape)
 

@@ -139,6 +139,7 @@ def _gibbs_gap(
     n: int,
     num_datasets: int | None,
 ) -> GibbsGap:
+    """Sums over datasets, by `halves` where that is faster and accurate, and checks the result."""
     log_prior, log_source, lam = (
         x.astype(table.dtype) for x in (prior.log_weights, log_source, lam)
     )

@@ -1,7 +1,8 @@
 """MCMC moves for a tempered Gibbs posterior, repeated until the particles have mixed.
 
-Hamiltonian moves come first. Where they gain little, as on a risk made of steps, Metropolis steps
-follow, along one direction at a time: such a step crosses few edges, so it can be long.
+Hamiltonian moves come first. Where they gain little, as on a piecewise constant risk, Metropolis
+steps follow, along one direction at a time. Such a step crosses few of the risk's jumps, so it can
+be long.
 """
 
 import math
@@ -23,7 +24,7 @@ _MIN_STEPS, _MAX_STEPS = 32, 256  # Metropolis steps in a cycle.
 _MIN_CYCLES, _MAX_CYCLES = 2, 30
 _WIDENING = 1.3  # Widens the normal proposal along an axis, so that it covers heavier tails.
 # These three refer to the correlation of the particles with where they began.
-_MIXED = 0.25
+_MIXED = 0.25  # Particles with less than this have mixed.
 _SLOW = 0.7  # Hamiltonian moves that keep this share of it are followed by Metropolis steps.
 _FUTILE = 0.99  # A cycle that keeps this share is the last, since separate modes never mix.
 

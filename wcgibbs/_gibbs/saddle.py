@@ -135,6 +135,7 @@ class _Game(NamedTuple):
         )
 
     def respond(self, scores: Pair) -> Pair:
+        """Each side's best response: its scores under the other side's current measure."""
         log_q, log_p = self.measures(scores)
         return (
             matmul(self.learner_table, jnp.exp(log_p)),
@@ -145,7 +146,7 @@ class _Game(NamedTuple):
         return jax.tree.map(jnp.subtract, scores, self.respond(scores))
 
     def distance(self, scores: Pair, others: Pair) -> Array:
-        """The KL of each side's measure from the other one, weighted by its temperature."""
+        """Sums, over both sides, its temperature times its KL at `scores` from that at `others`."""
         pairs = zip(self.measures(scores), self.measures(others), strict=True)
         learner, adversary = (kl_density(own, other).sum() for own, other in pairs)
         return self.lam * learner + self.beta * adversary
@@ -162,6 +163,7 @@ class _Game(NamedTuple):
 def _equilibrium(
     prior: Measure, reference: Measure, table: Array, lam: Array, beta: Array, rounding: float
 ) -> tuple[Pair, Array, Array, Array, Array]:
+    """The two measures' log-weights, the value, the status, the duality gap and the steps."""
     log_prior, log_reference, lam, beta = (
         x.astype(table.dtype) for x in (prior.log_weights, reference.log_weights, lam, beta)
     )
@@ -297,7 +299,7 @@ def _solve_linear(jacobian: Callable[[Pair], Pair], right: Pair) -> Pair:
         return -jacobian((x, no_y))[1]
 
     complement = jax.vmap(lambda x: x - a(b(x)), out_axes=1)(jnp.diag(no_x + 1))
-    # The row of an extreme choice with no mass is huge, and must not be taken for a pivot.
+    # An extreme model or point with no mass has a huge row. Scaling keeps it from being the pivot.
     scale = lax.stop_gradient(abs(complement).max(1))
     x = jnp.linalg.solve(complement / scale[:, None], (right[0] + a(right[1])) / scale)
     return x, right[1] + b(x)

@@ -65,7 +65,7 @@ def temper(key: Array, target: Target, start: Array) -> Tempering:
             rebased + (log_sum_exp(log_weights) - math.log(size)),
             jnp.where(run.power < 1, _variance(weights, run.ancestors), run.variance),
             lag,
-            # Reweighting alone needs exp(lag^2) particles to make up a lag. We require its square.
+            # Reweighting needs exp(lag^2) particles to make up a lag. We require that squared.
             run.mixed & (lag * lag < math.log(size) / 2),
             (particles.positions != copies.positions).any(1).sum() > size // 2,
             run.rounds + 1,

@@ -2,7 +2,7 @@
 
 The rule collects every `vmap` around the solve, in whatever order they nest. An axis that maps only
 the radius becomes part of a sweep, whose radii share their passes over the atoms. An axis that maps
-the atoms or the ball is a *level* of lanes, which are solved separately.
+the atoms or the ball adds a *level* of lanes: separate problems that share no passes.
 """
 
 import functools
@@ -28,7 +28,7 @@ Levels = tuple[tuple[bool, ...], ...]
 
 
 def batched(sweep: Sweep, ball: Any, atoms: Atoms, radii: Array) -> Solution:
-    """`sweep(ball, atoms, radii)`, in a form that `vmap` treats as above. It has no derivative."""
+    """`sweep(ball, atoms, radii)`, batched by this module's rule. It has no derivative."""
     problem = jax.lax.stop_gradient((ball, atoms, radii))
     if is_vmap_axis(atoms.axis_name):  # A custom rule would hide the axis from its collectives.
         return _in_lanes(sweep, (), *problem)

@@ -54,7 +54,7 @@ class Bounds(NamedTuple):
     low: Array
     high: Array
     scale: Array
-    slack: Array  # What rounding may have done to the bounds.
+    slack: Array  # The rounding error that the bounds may have.
 
 
 def standardize(

@@ -21,8 +21,8 @@ def histogram(
 ) -> Array:
     """The `(num_bins, num_moments)` sums of `mass * x ** order`, where `bins, x = place(losses)`.
 
-    One long scatter-add would accumulate rounding error. So the atoms are split into sets of `run`,
-    a power of two, and each set is added into a table of its own.
+    One long scatter-add would accumulate rounding error. So the atoms are split into *runs* of
+    `run` atoms, a power of two, and each run is added into a table of its own.
     """
 
     def tabulate(atoms: Atoms) -> Array:
@@ -37,7 +37,7 @@ def histogram(
             one = jnp.ones((), x.dtype)
             return sum_by_bin(_powers(one, one, x[..., None], num_moments))
         masses = atoms.masses(log_unit)[..., None]
-        # Multiples of `grain` add up exactly within a run. The masses' remainders are added apart.
+        # Multiples of `grain` add up exactly within a run. The remainders are summed separately.
         grain = float(jnp.finfo(x.dtype).eps) * run
         coarse = jnp.round(masses / grain) * grain
         table = sum_by_bin(_powers(coarse, masses, x[..., None], num_moments))

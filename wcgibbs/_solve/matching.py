@@ -1,8 +1,9 @@
 """The tilt of a measure by features that brings their means within bounds.
 
-It is the nearest such measure in KL. Its multipliers minimise the convex function `log E exp(
-multipliers . features) - multipliers . bounds`, where a positive one takes its lower bound and a
-negative one its upper. Newton's steps on it are damped as Levenberg and Marquardt do.
+Of all measures with such means, it is the nearest in KL. Its multipliers minimise the convex
+function `log E exp(multipliers . features) - multipliers . bounds`, where a positive multiplier is
+paired with its lower bound and a negative one with its upper. The method is Newton's, with
+Levenberg-Marquardt damping.
 """
 
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ class Trial(NamedTuple):
 
 
 def _try(rows: Stream[FeaturedAtoms], limits: Bounds, multipliers: Array) -> Trial:
+    """Evaluates the objective, and tests whether the bounds are met or cannot be met."""
     low, high, _, slack = limits
     eps, tilted = jnp.finfo(multipliers.dtype).eps, moments_of(rows, multipliers)
     log_partition, means, sizes = tilted.log_partition, tilted.means, tilted.sizes
@@ -118,7 +120,7 @@ def _multipliers_rule(multipliers: Array, inputs: Any, tangents: Any) -> Array:
     rows, bounds, side = inputs
 
     def miss(rows: FeaturedAtoms, bounds: Bounds) -> Array:
-        # Where the two bounds are equal, the one that is pressed on is the one that counts.
+        # Where the two bounds are equal, the multiplier's sign says which of them binds.
         binding = jnp.where(multipliers > 0, bounds.low, bounds.high)
         return jnp.where(side == 0, 0, moments_of(rows.stored(), multipliers).means - binding)
 

@@ -26,7 +26,7 @@ class Solution(NamedTuple):
 
     risk: Array
     beta: Array  # The derivative of the risk in the radius.
-    spent: Array  # The worst case's divergence: the radius, or less if the ball is saturated.
+    spent: Array  # Its divergence: the radius or, if saturated, the least radius that saturates.
     log_mass: Array  # The log of the mass of the atoms, before they were normalised.
     status: Array
     steps: Array
@@ -53,7 +53,7 @@ def is_failure(status: Array) -> Array:
 
 
 def trusted_risk(risk: Array, status: Array) -> Array:
-    """A solver's risk, or NaN if it cannot be trusted. Every bare array goes through this.
+    """A solver's risk, or NaN if it cannot be trusted. It serves results that have no status.
 
     An answer's risk can be trusted, and so can an infinite one that an infinite loss causes. An
     `INACCURATE` solver keeps its risk only if that is right, although beta or the weights are not.

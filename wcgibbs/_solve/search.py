@@ -17,7 +17,7 @@ from wcgibbs._solve.regimes import Solution, Span, trusted_risk
 
 MAX_STEPS = 100
 _FIRST_REACH = 1.5  # The first limit on a step in log t. It doubles whenever a step reaches it.
-_STALLED = 0.75  # Newton's steps shrink faster than this, and bisection halves them.
+_STALLED = 0.75  # If a step is longer than this share of the last one, the search has stalled.
 _MARGIN = 5e-4  # A long step that lands this near an end of the bracket would learn nothing.
 
 
@@ -25,7 +25,7 @@ class Probe(NamedTuple):
     """What one evaluation at `t` learnt."""
 
     point: PyTree  # Handed to the next probe, and returned from the last.
-    step: Array  # In log t. Its sign must be right; 0 asks for another look at the same t.
+    step: Array  # In log t. Its sign must be right; 0 asks for another probe at the same t.
     found: Array
     reach: Array | float = 0.0  # Raises the limit on this step's length.
 
@@ -58,7 +58,10 @@ def search(
     *,
     longest_step: float = jnp.inf,
 ) -> Root:
-    """Probes from `guess` on, if `needed`. The root is at least `floor`, if that is given."""
+    """Probes from `guess` on, if `needed`. The root is at least `floor`, if that is given.
+
+    `probe(t, point)` gets the point of the probe before it, or `start` the first time.
+    """
     eps, ceiling = jnp.finfo(guess.dtype).eps, ceiling_of(guess.dtype)
     floor = jnp.asarray(jnp.finfo(guess.dtype).tiny) if floor is None else floor
 
@@ -108,7 +111,10 @@ def logit_step(risen: Array, headroom: Array, shortfall: Array, slope: Array) ->
 
 
 def toward(step: Array, shortfall: Array) -> Array:
-    """`step` if it heads for the root, or else an infinite one that does. NaN counts as too far."""
+    """`step` if it heads for the root, or else an infinite one that does.
+
+    A NaN `shortfall` counts as a t that is too high.
+    """
     side = jnp.where(shortfall > 0, 1, -1).astype(step.dtype)
     return jnp.where(step * side > 0, step, side * jnp.inf)
 

@@ -22,14 +22,14 @@ _TOO_LIGHT = 40.0  # How far a log-mass may lie below its unit, well short of un
 class Summary(NamedTuple):
     """Scalars that describe the law of the loss.
 
-    From `top` to `third` they describe the *scaled* losses, `losses * inverse_scale`, whose squares
-    are finite. The scale is a power of two, so scaling rounds nothing. The *top atoms* are those
-    with the largest loss.
+    The fields from `top` to `third` describe the *scaled* losses, `losses * inverse_scale`, whose
+    squares cannot overflow. The scale is a power of two, so scaling rounds nothing. The *top atoms*
+    are those with the largest loss.
     """
 
     nonfinite: Array  # The sum of the live losses that are not finite, or NaN for a bad weight.
     empty: Array  # Whether no atom has mass.
-    log_unit: Array  # About the largest log-mass.
+    log_unit: Array  # About the largest log-mass. Masses are divided by its exp, to stay in range.
     mass: Array  # In units of exp(log_unit).
     inverse_scale: Array
     top: Array  # The largest loss.
@@ -64,7 +64,10 @@ def _inverse_scale(top: Array, depth: Array) -> Array:
 
 
 def summarize(atoms: Atoms, dropping: bool = False) -> Summary:
-    """Reads the atoms twice. With `dropping`, it describes those whose loss is not -inf."""
+    """Makes one pass for the extremes, and one for the masses and moments.
+
+    With `dropping`, the summary describes only the atoms whose loss is not -inf.
+    """
     size = float(atoms.losses.size) * (
         1 if atoms.axis_name is None else lax.axis_size(atoms.axis_name)
     )
@@ -146,10 +149,12 @@ def _sums(
     log_top_unit: Array,
     dropping: bool,
 ) -> list[Array]:
-    """The top atoms' mass in units of `exp(log_top_unit)`; the others' mass and three moments.
+    """The second pass of `summarize`. It returns these, in order:
 
-    With `dropping` and weights, the mass at a loss of -inf follows; equal masses are found by
-    subtraction. With log-weights, the largest log-weight of the top atoms comes last.
+    - the top atoms' mass, in units of `exp(log_top_unit)`;
+    - the other atoms' mass and first three moments about `centre`, in units of `exp(log_unit)`;
+    - with `dropping` and weights, the mass at a loss of -inf (unweighted, subtraction gives it);
+    - with log-weights, the largest log-weight of the top atoms.
     """
     lowest, weighs_dropped = jnp.asarray(jnp.finfo(top.dtype).min), dropping and atoms.weighted
 
@@ -208,7 +213,7 @@ def can_sample(atoms: Atoms) -> bool:
 
 
 def sample_of(atoms: Atoms) -> Atoms:
-    """Every so many atoms. The stride is odd, so that it seldom falls in step with the data."""
+    """Evenly spaced atoms. The stride is odd, so that it seldom matches a period in the data."""
     stride = atoms.losses.size // tuning.SAMPLE | 1
     count = atoms.losses.size // stride // tuning.VECTOR * tuning.VECTOR
     return jax.tree.map(lambda x: lax.slice(x.ravel(), (0,), (count * stride,), (stride,)), atoms)

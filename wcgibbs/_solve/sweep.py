@@ -36,7 +36,7 @@ def roots_by_binning(
     on_atoms: FindRoot,
     on_bins: Callable[[Binned], FindRoot],
 ) -> Root:
-    """The root at each radius: on the binned atoms where that is accurate, or else on the true.
+    """The root at each radius: from the binned atoms where that is accurate, or else from all.
 
     `on_bins` marks a root as found only if it holds for the true atoms. Roots are trees of scalars.
     """

@@ -16,7 +16,8 @@ T = TypeVar("T")
 def by_radius(rule: Callable[..., T], radii: Array, *per_radius: PyTree) -> T:
     """`rule(radius, *per_radius)` for a scalar or a vector of radii.
 
-    It takes one radius at a time and recomputes it in reverse mode, to need one solve's memory.
+    It takes the radii one at a time, and reverse mode recomputes each, so that it needs the memory
+    of only one solve.
     """
     if radii.ndim == 0:
         return rule(radii, *per_radius)
@@ -49,7 +50,7 @@ def _gate(open_: Array, x: Array) -> Array:
 
 
 def solve_ridged(matrix: Array, right: Array) -> Array:
-    """Solves a positive semi-definite system. A tiny ridge covers repeated constraints."""
+    """Solves a positive semi-definite system. A tiny ridge allows for repeated constraints."""
     diagonal = lax.stop_gradient(jnp.diagonal(matrix))
     if len(diagonal) == 1:
         return right / jnp.where(diagonal > 0, matrix[0], jnp.inf)

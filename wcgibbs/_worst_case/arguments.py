@@ -32,6 +32,7 @@ def as_ball(ball: Ball | None, shape: tuple[int, ...], padded: bool = False) -> 
 
 
 def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball, Atoms]:
+    """The checked ball, and the atoms that hold the reference's losses and log-weights."""
     reference = as_measure(reference, "reference")
     unseen = isinstance(ball, Ball) and ball._counts_unseen
     # A loss function is otherwise not called on points that have no mass.
@@ -39,7 +40,7 @@ def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball,
         reference, jax.vmap(loss)(reference.points) if unseen and callable(loss) else loss
     )
     atoms = dataclasses.replace(atoms, absolute=True, rounding=rounding_of(reference))
-    # Equal weights need not be read. If they were not built so, the driver looks for itself.
+    # Equal weights need not be read. If that is not known here, the driver tests for it.
     even = is_built_even(reference)
     ball = as_ball(ball, atoms.losses.shape, padded=not (even and is_concrete(atoms.log_weights)))
     if even:

@@ -1,7 +1,7 @@
 """Runs any ball's solver, and adds what all balls share.
 
-That is batching under `vmap`, the attachment of derivative rules, and the handling of a reference
-whose mass is not 1. A ball itself sees only normalised atoms and a radius.
+It batches the solve under `vmap`, attaches the derivative rules, and handles a reference whose mass
+is not 1. A ball itself only finds the worst case around the normalised atoms, at a given radius.
 """
 
 import dataclasses
@@ -30,8 +30,8 @@ Problem = tuple[Ball, Atoms, Array]
 """A ball, the atoms at its centre, and its radius."""
 
 
-# An unseen atom gets this log-weight, relative to the heaviest atom. It is then an atom with mass,
-# but its weight is exactly 0 in every sum, in float64 too.
+# An unseen atom gets this log-weight, relative to the heaviest atom. It then counts as live, but
+# its weight underflows to exactly 0 in every sum, in float64 too.
 _UNSEEN = -1000.0
 
 
@@ -125,12 +125,13 @@ def _problem(ball: Ball, atoms: Atoms, gamma: Array) -> Problem:
     gamma = gamma.astype(atoms.losses.dtype)
     if not ball._any_mass:
         return ball, atoms, gamma
-    # Absolute masses shift the radius by the log of the mass that is kept, which covers the cost.
+    # Dropping those atoms uses up some radius. With absolute masses that is counted already, since
+    # the radius is shifted by the log of the mass that is kept.
     return ball, atoms.without_minus_inf(), gamma if atoms.absolute else gamma - _drop_cost(atoms)
 
 
 def _drop_cost(atoms: Atoms) -> Array:
-    """`Summary.drop_cost` with a derivative, which is exactly 0 if nothing is dropped."""
+    """The radius used up by dropping losses of -inf: `Summary.drop_cost`, but differentiable."""
     masses = atoms.masses(finite_or_zero(largest(atoms.log_masses(), atoms.axis_name)))
     is_dropped = atoms.losses == -jnp.inf
     dropped, kept = (
@@ -161,6 +162,7 @@ def _sweep(ball: Ball, atoms: Atoms, gammas: Array) -> Solution:
 
 
 def _solve_lane(ball: Ball, atoms: Atoms, gammas: Array) -> Solution:
+    """Converts `gammas` to radii, takes off the cost of dropping losses of -inf, and solves."""
     summary = _summarize(ball, atoms)
     cost, eps = summary.drop_cost, jnp.finfo(gammas.dtype).eps
     radii = _radii(ball, atoms, summary.log_mass + finite_or_zero(cost), gammas)
@@ -181,7 +183,7 @@ def _is_even_ends_first(atoms: Atoms) -> Array:
     if needs_plain_form(atoms):
         return atoms.is_even_probability()
     log_masses = atoms.log_masses().ravel()
-    # Without the barrier XLA would run a branch on constants itself, for most of a minute.
+    # Without the barrier, XLA can spend most of a minute constant-folding the branch.
     agree = lax.optimization_barrier(log_masses[0] == log_masses[-1])
     return lax.cond(in_any_lane(agree), atoms.is_even_probability, lambda: agree)
 
@@ -192,7 +194,7 @@ def _radii(ball: Ball, atoms: Atoms, log_mass: Array, gammas: Array) -> Array:
         return gammas
     log_mass = snap(log_mass, atoms.rounding)
     if not ball._any_mass:
-        return jnp.where(log_mass == 0, gammas, -1)  # No ball has a negative radius.
+        return jnp.where(log_mass == 0, gammas, -1)  # A negative radius gives INFEASIBLE.
     tolerance = jnp.where(log_mass == 0, 0, atoms.rounding * jnp.maximum(1, abs(log_mass) / 8))
     return snap(gammas + log_mass, tolerance)
 
@@ -220,7 +222,10 @@ def _risk_rule(risk: Array, inputs: Any, tangents: Any) -> Array:
 
 
 def _inverse_rule(radius: Array, problem: Any, d_inputs: Any) -> Array:
-    """The radius moves so as to keep the risk at its target, or else with the end that it is at."""
+    """The tangent of `least_gamma`: the radius moves so as to keep the risk at its target.
+
+    At the least or the saturating radius, it moves as that radius does.
+    """
     ball, atoms, _ = problem
     solution = solve(ball, atoms, radius)
     held = ball._tangents(atoms, radius, solution, (*d_inputs[:2], None))

@@ -73,10 +73,11 @@ def project(
 
     Args:
         reference: A measure of any finite mass on `n` atoms.
-        features: $\phi$, a function of one point or the array of its values; shape `(n,)` for one.
-        low: A bound for each feature, or a scalar for all; -inf for none. Equal to `high`, it is a
-            target.
-        high: Likewise; inf for none.
+        features: $\phi$, a function of one point or the array of its values. A single feature may
+            have shape `(n,)`.
+        low: A lower bound on each feature's mean, or a scalar for all; -inf for none. Make it equal
+            to `high` to fix the mean.
+        high: The upper bounds, likewise; inf for none.
         axis_name: An axis of `shard_map` or `vmap` that holds more of the reference's atoms.
 
     Returns:

@@ -41,7 +41,10 @@ def checked_status(
 def is_unresolved(
     nodes: PyTree, ball: Ball, atoms: Atoms, gamma: Array, solution: Solution | None = None
 ) -> Array:
-    """For a scalar `gamma` or a vector. The solution is found here if it is not given."""
+    """Whether the nodes are too coarse for the worst case, at a scalar `gamma` or a vector.
+
+    The solution is found here if it is not given.
+    """
     nodes, ball, atoms, gamma, solution = lax.stop_gradient((nodes, ball, atoms, gamma, solution))
     shape = grid_shape(nodes) or ()
 

@@ -56,7 +56,7 @@ class Reduction:
         return tuple(self.shape[i] for i in sorted(self.axes))
 
     def lies_along_axes(self, array: HostOrDevice, name: str) -> bool:
-        """Whether it has the shape of the reduced axes. A mask only ever broadcasts."""
+        """Whether it has the shape of the reduced axes. A mask is never read that way."""
         along = tuple(self.shape[i] for i in self.axes)
         return name != "where" and bool(self.kept) and array.shape == along
 
@@ -69,9 +69,10 @@ class Reduction:
         return array.transpose(np.argsort(self.axes)).reshape(spread)
 
     def map(self, function: Callable[[Any, Array], T], arrays: Any, parameter: Array) -> T:
-        """`function(lane, parameter)` for each lane of `arrays`, whose shapes begin as the losses'.
+        """`function(lane, parameter)` for each lane of `arrays`.
 
-        The parameter, such as the radius, broadcasts against the lanes.
+        The arrays' leading axes are those of the losses. The parameter, such as the radius,
+        broadcasts against the lanes.
         """
         lanes = np.array([self.shape[i] for i in self.kept], int)
         shape = np.broadcast_shapes(tuple(lanes), parameter.shape)
@@ -119,11 +120,11 @@ def gather_atoms(
     """Checks the arguments of a risk function. The arrays of the result are not yet broadcast.
 
     Args:
-        losses: As floats.
+        losses: The losses, already converted to floats.
         shape: Their shape, less any axis of candidates.
         axis: The axes to reduce.
         axis_name: A named axis to reduce across as well.
-        **given: `weights`, `log_weights`, `where`, and any other array that has an entry a loss.
+        **given: `weights`, `log_weights`, `where`, and any other array with an entry per loss.
     """
     arrays = {name: as_array(value, name) for name, value in given.items() if value is not None}
     if {"weights", "log_weights"} <= arrays.keys():

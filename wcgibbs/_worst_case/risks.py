@@ -187,7 +187,7 @@ def group_worst_case_risk(
         axis_name: An axis of `shard_map` or `vmap` to reduce across as well.
         axis: The axes to reduce; all by default.
         ball: One of `wcgibbs.balls`; KL by default. It is around the groups' shares, so any arrays
-            of its own have one entry a group.
+            of its own have one entry for each group.
         log_weights: The logs of the weights, in place of `weights`. -inf is no mass.
 
     Returns:

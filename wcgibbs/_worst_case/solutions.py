@@ -63,7 +63,7 @@ class WorstCase(_Solved):
 
 @pytree_dataclass
 class RiskCurve(_Solved):
-    """The result of `risk_curve`. Each field has one entry a radius.
+    """The result of `risk_curve`. Each field has one entry for each radius.
 
     Attributes:
         gamma: The radii, in the order given.
@@ -93,11 +93,11 @@ def worst_case(
 ) -> WorstCase:
     r"""The probability measure of largest expected loss within `gamma` of the reference $p$.
 
-    For the KL ball it is the tilt whose temperature $\beta$ spends the radius:
+    For the KL ball it is the exponential tilt whose temperature $\beta$ makes its KL equal gamma:
 
     $$q_i \propto p_i \exp(\ell_i / \beta), \qquad \mathrm{KL}(q \,\|\, p) = \gamma.$$
 
-    A radius that reaches the atoms of largest loss is `SATURATED`, and leaves the mass on them.
+    If gamma is large enough to put all the mass on the largest loss, the status is `SATURATED`.
     If the reference is a quadrature rule that cannot resolve the worst case, as when the true risk
     is infinite, the status is `INACCURATE`.
 
@@ -152,7 +152,7 @@ def risk_curve(
     $$R(\gamma) = \max_{q \in B_\gamma(p)} \mathbb{E}_q[\ell]$$
 
     The radii share their passes over the data. Neither the result nor its gradient holds an array
-    of radii by atoms.
+    of shape (radii, atoms).
 
     Args:
         reference: $p$, as for `worst_case`.
@@ -199,8 +199,8 @@ def breaking_gamma(
         ball: One of `wcgibbs.balls`; KL by default.
 
     Returns:
-        The radius, or inf if none reaches `risk`. Up to the mean it is the least gamma whose ball
-        is not empty, which is 0 for most. It is NaN if it cannot be trusted.
+        The radius, or inf if none reaches `risk`. If `risk` is at most the mean loss, it is the
+        least gamma whose ball is not empty: 0 for most balls. It is NaN if it cannot be trusted.
 
     Examples:
         >>> import wcgibbs as wg

@@ -44,7 +44,8 @@ def log_partition(
 def _log_partition(atoms: Atoms, t: Array, rounding: float) -> Array:
     t = t.astype(atoms.losses.dtype)
     anchor, excess = cumulant(atoms, InverseBeta(t, jnp.ones_like(t)))
-    # The anchor needs a derivative only at a beta of 0 or inf. Here `excess` carries all of it.
+    # `cumulant` splits J(t) into `t * anchor + excess`. The anchor needs a derivative only at a
+    # beta of 0 or inf; here `excess` carries the whole derivative.
     anchor = jax.lax.stop_gradient(anchor)
     log_mass = snap(log_sum_exp(atoms.log_masses()), rounding)
     value = log_mass + (jnp.where(jnp.isinf(t) & (anchor == 0), 0, t * anchor) + excess)

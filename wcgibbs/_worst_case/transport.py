@@ -123,7 +123,7 @@ def worst_transport(
     axis_name: AxisName = None,
     log_weights: Annotated[ArrayLike, "..."] | None = None,
 ) -> WorstTransport:
-    r"""The plan $\pi$ that attains `transport_risk`, which has the formula.
+    r"""The plan $\pi$ that attains `transport_risk`. See that function for the formula.
 
     Args:
         losses: The loss at each candidate: `(k,)` if the rows share them, or else `(n, k)`.
@@ -138,7 +138,7 @@ def worst_transport(
         log_weights: The logs of the rows' weights, in place of `weights`.
 
     Returns:
-        The plan, its risk, the price of cost and a status.
+        The plan, its risk, the risk's slope in gamma and a status.
 
     Examples:
         >>> import wcgibbs as wg
@@ -159,6 +159,7 @@ def _arguments(
     axis_name: AxisName,
     arrays: dict[str, ArrayLike | None],
 ) -> tuple[Any, ...]:
+    """Checks the public arguments, and returns those of `_transport`, except for `in_full`."""
     losses, costs = as_floats(losses, "losses"), as_floats(costs, "costs")
     shapes = f"got shapes {losses.shape} and {costs.shape}"
     try:

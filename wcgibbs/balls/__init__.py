@@ -1,7 +1,7 @@
 """The sets of shifted measures that a worst case ranges over. Pass one as `ball=`.
 
-Each holds the probability measures $q$ that meet its formula around the reference $p$, and that
-have no mass where $p$ has none, unless the ball is made with `unseen=True`.
+Each holds the probability measures $q$ that satisfy its formula, in which $p$ is the reference.
+They have no mass where $p$ has none, unless the ball is made with `unseen=True`.
 """
 
 from wcgibbs.balls._ball import Ball

@@ -28,7 +28,7 @@ class Ball:
         True
     """
 
-    # Traits: all that code outside this package may know about the kind of ball that it holds.
+    # Traits: the only facts that code outside `balls/` may use to tell kinds of ball apart.
 
     _per_row: ClassVar[tuple[str, ...]] = ()
     """The fields that have one entry for each row. With none, the worst case depends only on the
@@ -60,7 +60,8 @@ class Ball:
         pytree_dataclass(cls)
 
     # The solver. A subclass must write `_solve`, `_log_weights` and `_tangents`, or inherit them
-    # from `Explicit` or `Smooth`. The other methods have defaults.
+    # from `Explicit` or `Smooth`. The other methods have defaults. `Span` and `Solution` are
+    # defined in `_solve/regimes.py`, and *scaled* losses in `_solve/summary.py`.
 
     def _check(self, shape: tuple[int, ...], padded: bool) -> None:
         """Raises if the ball's arrays do not fit losses of this shape. It runs before tracing.
@@ -116,13 +117,13 @@ class Ball:
         return search_radius(lambda radius: self._solve(atoms, span, radius), span, risk)
 
     def _reference_or_top(self, atoms: Atoms, saturated: Array) -> tuple[Array, Array]:
-        """The log-weights and the radius at radius 0 or at saturation, with their derivatives."""
+        """The worst case's log-weights and divergence if `saturated`, or else those at radius 0."""
         log_weights, surprisal = atoms.given(atoms.on_top() | ~saturated)
         return log_weights, branch(saturated, self._saturating_radius, jnp.zeros_like, surprisal)
 
 
 class MayReachUnseen(Ball):
-    """A ball in which mass has a bounded cost even where the reference has none."""
+    """A ball that takes `unseen=`: its divergence stays finite if atoms of weight 0 gain mass."""
 
     _: dataclasses.KW_ONLY
     unseen: bool = static(False)

@@ -23,11 +23,11 @@ class Distortion(Explicit):
     $$q(A) \le g(p(A), \gamma) \quad \text{for every event } A$$
 
     Its risk is the spectral risk $\sum_i \ell_i \, (g(S_i) - g(S_{i-1}))$, where the losses are in
-    falling order and $S_i$ is the mass of the first $i$. It sorts the losses, so it gathers those
-    that are sharded.
+    falling order and $S_i$ is the mass of the first $i$. It sorts the losses, so sharded losses are
+    first gathered onto every device.
 
-    Subclass it and define `distort`. Annotated fields become the ball's parameters, in which the
-    worst case can be differentiated and mapped.
+    Subclass it and define `distort`. Annotated fields become the ball's parameters, over which
+    you can take `grad` and `vmap` of the worst case.
 
     Examples:
         >>> import wcgibbs as wg
@@ -76,7 +76,10 @@ class Distortion(Explicit):
     def _spectral_weights(
         self, radius: Array, keys: Array, log_shares: Array, all_keys: Array, all_log_shares: Array
     ) -> Array:
-        """The weights of some atoms among all. Tied losses share one rank, and split it by mass."""
+        """The worst-case weights of this shard's atoms, ranked among the atoms of all shards.
+
+        The keys are the negated losses. Tied losses share one rank, and split its weight by mass.
+        """
         ordered = jnp.sort(all_keys.ravel())
         ranks = jnp.searchsorted(ordered, all_keys.ravel())
         log_masses = segment_log_sum_exp(all_log_shares.ravel(), ranks, len(ranks))
@@ -94,7 +97,8 @@ class Distortion(Explicit):
         at_end = index >= jnp.where(live, index, 0).max()
         levels, slopes = self._with_slope(jnp.cumsum(masses), radius)
         rises = jnp.diff(jnp.where(at_end, 1, levels), prepend=0)
-        # A small rise is mostly rounding. By concavity the slopes at its two ends enclose it.
+        # A small difference of levels is mostly rounding error. By concavity, the true rise lies
+        # between the mass times the slope at its two ends, so it is clipped to that range.
         least = masses * jnp.where(at_end, 0, slopes)
         most = masses * jnp.append(jnp.inf, slopes[:-1])
         refined = jnp.where(live, jnp.fmax(jnp.fmin(rises, most), jnp.fmax(least, 0)), 0)

@@ -27,6 +27,7 @@ class Explicit(Ball):
         raise NotImplementedError
 
     def _solve(self, atoms: Atoms, span: Span, radius: Array) -> Solution:
+        """Evaluates the weights and their derivative in the radius, to get the risk and beta."""
         summary, status = span.summary, classify(span, radius)
         scale, origin = summary.inverse_scale, summary.origin
         atoms = atoms.standard(scale)
@@ -64,7 +65,7 @@ class Explicit(Ball):
         )
 
     def _weights_of(self, atoms: Atoms, radius: Array, solution: Solution) -> Array:
-        """`_weights`, except at saturation, where a formula may have no finite derivative."""
+        """`_weights`, but the top atoms' shares at saturation, where its derivative may be inf."""
 
         def on_top(_: Explicit, atoms: Atoms, __: Array) -> Array:
             return jnp.exp(atoms.given(atoms.on_top())[0])

@@ -1,8 +1,9 @@
 """The ball of any f-divergence, from its convex conjugate alone.
 
-The worst-case density is the conjugate's slope at each atom's *score*, which is linear in the loss.
-The outer search sets the score's slope t. For each t, an inner search sets the score of the largest
-loss, called the *height*, so that the mass is 1.
+The worst case's density q / p is the conjugate's derivative at each atom's *score*, which is linear
+in the loss. The outer search sets the score's slope t. For each t, an inner search sets the score
+of the largest loss, called the *height*, so that the mass is 1. A *pole* is a score beyond which
+the conjugate is infinite.
 """
 
 from __future__ import annotations
@@ -38,8 +39,8 @@ class FDivergence(Smooth):
 
     $$\sum_i p_i f(q_i / p_i) \le \gamma$$
 
-    Subclass it and define `conjugate`. Annotated fields become the ball's parameters, in which
-    the worst case can be differentiated and mapped.
+    Subclass it and define `conjugate`. Annotated fields become the ball's parameters, over which
+    you can take `grad` and `vmap` of the worst case.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -59,7 +60,7 @@ class FDivergence(Smooth):
         $$f^*(s) = \max_{r \ge 0} \, \{ s r - f(r) \}$$
 
         It must be twice differentiable but for a few kinks. Write it with `expm1` and `log1p`, so
-        that it keeps its digits near 0, or small radii will lose theirs.
+        that it is accurate near 0. Otherwise the results at small radii are inaccurate.
 
         Args:
             scores: The values of $s$.
@@ -80,7 +81,7 @@ class FDivergence(Smooth):
 
     @property
     def _reaches_top(self) -> bool:
-        """It does if the conjugate has a pole. One that only overflows is huge just before."""
+        """True if the conjugate has a pole. Overflow is told apart by the huge value before it."""
         with jax.enable_x64(), jax.transfer_guard("allow"):
             scores = jnp.geomspace(1e-6, 1e6, 2000)
             values, _, curvature = self._with_curvature(scores)
@@ -109,6 +110,7 @@ class FDivergence(Smooth):
         return t, _Position(t, jnp.minimum(t * (top - span.lowest), 0.5), top, t < 0)
 
     def _candidate(self, atoms: Atoms, span: Span, t: Array, previous: _Position) -> Candidate:
+        """Finds, by Newton's method, the height at which the density of slope t has mass 1."""
         info, top = jnp.finfo(t.dtype), span.summary.top
         shares = jnp.exp(atoms.log_shares())
         # At lower scores, the squares in a conjugate's derivatives would overflow.
@@ -165,8 +167,8 @@ class FDivergence(Smooth):
     def _log_masses(self, atoms: Atoms, position: _Position, scores: Array) -> Array:
         """The reference's log-masses. At a pole, the top atoms' are scaled to make the mass 1.
 
-        No float of the height gives them their right density there. They are so light that the
-        scaling changes the dual only by rounding.
+        Near a pole, no floating-point height gives the top atoms their right density. They are so
+        light that the scaling changes the dual only by rounding error.
         """
         log_masses, on_top = atoms.log_masses(), atoms.losses == position.top
         log_worst = lax.stop_gradient(log_masses + safe_log(self._with_slope(scores)[1]))
@@ -190,6 +192,10 @@ class FDivergence(Smooth):
 
 
 def _is_in_domain(scores: Array, values: Array, curvature: Array) -> Array:
-    """A formula may go on past its pole, but not as a convex function above its tangent at 0."""
+    """Whether the scores lie before any pole of the conjugate.
+
+    A formula may return finite values past its pole, but they are not those of a convex function
+    above its tangent at 0.
+    """
     above_tangent = values >= scores / 2 - jnp.finfo(scores.dtype).eps
     return jnp.isfinite(values) & above_tangent & (curvature >= 0)

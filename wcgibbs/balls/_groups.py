@@ -25,7 +25,7 @@ from wcgibbs.balls._smooth import Candidate, Smooth, gaussian_guess
 
 
 class GroupedAtoms(NamedTuple):
-    """Arrays with one entry an atom. `_layout` adds the fields from `log_group` on."""
+    """Arrays with one entry for each atom. `_layout` adds the fields from `log_group` on."""
 
     atoms: Atoms  # With scaled losses and normalised log-weights.
     groups: Any
@@ -34,7 +34,7 @@ class GroupedAtoms(NamedTuple):
     depth: Any = None  # How far the atom's loss lies below `top`.
     # `_tilt` updates these three.
     log_within: Any = None  # The log of the atom's share of its group.
-    log_density: Any = 0.0  # The log of that share, less the same under the reference.
+    log_density: Any = 0.0  # `log_within` less its value under the reference.
     log_partition: Any = 0.0  # The log of the normaliser of the group's tilt.
 
     @property
@@ -62,11 +62,11 @@ class Partitioned(Smooth):
     """A KL ball in which groups keep their mass. A subclass says what the groups are."""
 
     def _stored(self, atoms: Atoms) -> Stored[GroupedAtoms]:
-        """The atoms with their groups, held whole so that JAX can differentiate them."""
+        """The atoms with their groups, as whole arrays so that JAX can differentiate them."""
         return Stored(GroupedAtoms(atoms, None), atoms.axis_name)
 
     def _streamed(self, atoms: Atoms, summary: Summary) -> Grouped:
-        """The same for the search, which may scale the atoms a block at a time to save memory."""
+        """The scaled atoms for the search. A subclass may stream them in blocks to save memory."""
         return self._stored(atoms.standard(summary.inverse_scale))
 
     def _by_group(self, rows: Grouped, terms: GroupTerms, how: Reducer) -> list[Array]:
@@ -78,7 +78,7 @@ class Partitioned(Smooth):
         raise NotImplementedError
 
     def _log_sums(self, rows: Grouped, log_terms: Callable[[GroupedAtoms], Array]) -> list[Array]:
-        """Each group's log-sum-exp in two parts: its largest term, and the rest."""
+        """Each group's log-sum-exp as two addends: its largest term, and the remainder."""
         peaks = finite_or_zero(self._by_group(rows, lambda r: [log_terms(r)], MAX)[0])
         (sums,) = self._by_group(
             rows, lambda r: [jnp.exp(log_terms(r) - self._look_up(peaks, r))], SUM
@@ -86,6 +86,7 @@ class Partitioned(Smooth):
         return [peaks, safe_log(sums)]
 
     def _layout(self, rows: Grouped) -> Grouped:
+        """Gives each atom its group's mass and largest loss, and its own place in the group."""
         (tops,) = self._by_group(rows, lambda r: [r.atoms.only_live(r.atoms.losses, -jnp.inf)], MAX)
         log_groups = jnp.add(*self._log_sums(rows, lambda r: r.atoms.log_masses()))
 
@@ -122,7 +123,7 @@ class Partitioned(Smooth):
         return self._tilt(rows, lambda r: -position.t * r.depth)
 
     def _saturate(self, rows: Grouped, saturated: Array) -> tuple[Grouped, Array]:
-        """The tilt at one end of the path, and its radius."""
+        """The tilt at t = inf if `saturated`, or else at t = 0, and the radius that it spends."""
         end = self._tilt(
             rows, lambda r: jnp.where(saturated & (r.depth > 0), -jnp.inf, jnp.zeros_like(r.depth))
         )

@@ -1,4 +1,4 @@
-"""The KL ball in which the means of some features are fixed.
+"""The KL ball in which the means of some features are fixed. `_smooth.py` defines its terms.
 
 Its worst case tilts by `t * loss` and by the features. As t grows, the features' multipliers grow
 with it and cancel all of the loss that is linear in them. So that part is taken out first: the
@@ -49,9 +49,10 @@ class Moments(Smooth):
     `project` gives.
 
     Args:
-        features: Up to 2,000 numbers for each loss; shape `(n,)` for one.
-        targets: One for each feature, or a scalar for all. If both are given on the host, the
-            ball's fields hold them less the targets, so that an offset costs no digits in float32.
+        features: Up to 2,000 numbers for each loss; shape `(n,)` for a single feature.
+        targets: One for each feature, or a scalar for all. If features and targets are both Python
+            or NumPy values, the targets are subtracted from both before they are stored, so that
+            a large offset costs no accuracy in float32.
 
     Examples:
         >>> import wcgibbs as wg
@@ -93,6 +94,7 @@ class Moments(Smooth):
         return rows.whole(), bounds
 
     def _prepare(self, atoms: Atoms, summary: Summary) -> Span:
+        """Finds the nearest measure that meets the targets. Its KL is the least radius."""
         blocks = stream_of(atoms, self.features, width=8 + 4 * self.features.shape[-1], least=1024)
         rows, bounds = self._on_target(
             blocks.map(lambda b: FeaturedAtoms.of(summary.standard(b[0]), b[1]))
@@ -128,7 +130,7 @@ class Moments(Smooth):
     def _dual_gradient(
         self, atoms: Atoms, radius: Array, position: _Position, shifts: Array
     ) -> Array:
-        """By hand, since differentiating twice would store `d * d` numbers for each atom."""
+        """Written out, since differentiating `_dual` twice stores `d * d` numbers for each atom."""
         exponent, rows = self._exponent(atoms, position, shifts)
         log_worst, log_partition = tilt_by(atoms, exponent)
         directions = jnp.concatenate([position.t * position.residual(rows)[None], rows.features])
@@ -152,7 +154,7 @@ class Moments(Smooth):
 
 
 def _rounded_once(exponent: Array) -> Array:
-    """Stops XLA from rounding it differently in two places, which a large t would magnify."""
+    """Stops XLA from recomputing a value with different rounding, which a large t would magnify."""
     return lax.optimization_barrier(exponent)
 
 

@@ -6,8 +6,8 @@ number `t`, such as an inverse temperature, rises along the path. Each point of 
 for the candidate that spends the given radius.
 
 The risk is also the minimum of a Lagrange dual over a few multipliers. By the envelope theorem its
-derivatives are the dual's, with the multipliers held. The multipliers' own derivatives follow from
-keeping the dual's gradient at 0.
+derivatives are the dual's, with the multipliers held fixed. The multipliers' own derivatives follow
+from keeping the dual's gradient at 0.
 """
 
 from collections.abc import Callable
@@ -46,8 +46,8 @@ class Candidate(NamedTuple):
 class _Progress(NamedTuple):
     """What the search carries from one candidate to the next.
 
-    The choice between the two candidates is left to the next step. Made at once, XLA would repeat
-    all the work behind it for each field, which doubles the time of short lanes.
+    The choice between the two candidates is left to the next step. If it were made at once, XLA
+    would repeat the work behind it for each field, which doubles the time on small inputs.
     """
 
     latest: Candidate
@@ -153,7 +153,7 @@ class Smooth(Ball):
             found = ~unsure & (close | trusted | (here.last & (shortfall > 0)))
             step, finite = jnp.where(unsure, 0, step), jnp.isfinite(here.spent + here.risk)
             sound = here.sound & ~jnp.isnan(here.spent)
-            # Of two candidates around a jump, the dual loses fewer digits from the lower one.
+            # Where the path jumps over the radius, the lower candidate gives a more accurate dual.
             too_high = (shortfall < 0) & misses(here, radius, _GROSSLY)
             too_high &= (best.spent < radius) & ~jnp.isnan(best.risk)
             progress = _Progress(
@@ -179,7 +179,7 @@ class Smooth(Ball):
         return self._conclude(span, radius, self._find_root(atoms, span, radius))
 
     def _conclude(self, span: Span, radius: Array, root: Root) -> Solution:
-        """Turns the search's result into a solution, whose status says what it has earned."""
+        """Turns the search's result into a solution, with a status that says if it is accurate."""
         found, status, zero = root.point, classify(span, radius), jnp.zeros_like(root.point.risk)
         shortfall = radius - found.spent
         # Between two neighbouring floats of t, the path can jump over the radius. The dual still
@@ -248,6 +248,7 @@ class Smooth(Ball):
         return d_risk + times(d_inputs[2], jnp.zeros_like(radius), steep)
 
     def _tangents(self, atoms: Atoms, radius: Array, solution: Solution, d_inputs: Any) -> Solution:
+        """Differentiates the multipliers implicitly, and then beta through them."""
         point, zero = solution.point, jnp.zeros_like(solution.risk)
         primals = self, atoms, radius, point.shifts
         gradient = _by_regime(solution, type(self)._dual_gradient, None)
@@ -265,22 +266,22 @@ class Smooth(Ball):
 
 
 def tolerance_of(radius: Array) -> float:
-    """The relative miss of the radius that is accepted. Its square is the error in the risk."""
+    """The relative error that is accepted in the radius. The risk's error is about its square."""
     return 1e-4 if radius.dtype == jnp.float32 else 1e-11
 
 
 def misses(found: Candidate, radius: Array, times: float) -> Array:
-    """Whether `found` misses the radius by more than `times` what the search would accept."""
+    """Whether `found` misses the radius by more than `times` times the search's tolerance."""
     return ~(abs(radius - found.spent) <= times * (tolerance_of(radius) * radius + found.noise))
 
 
 def _by_regime(
     solution: Solution, inside: Callable[..., Array], at_end: Callable[..., Array] | None
 ) -> Callable[[Smooth, Atoms, Array, Array], Array]:
-    """A function of `(ball, atoms, radius, shifts)` that holds in the solution's regime.
+    """Builds a function of `(ball, atoms, radius, shifts)` that suits the solution's status.
 
-    It is `inside(ball, atoms, radius, position, shifts)` along the path, and at its ends
-    `at_end(atoms, log_weights, radius)`, or 0.
+    Between the ends of the path it calls `inside(ball, atoms, radius, position, shifts)`. At
+    `REFERENCE` or `SATURATED` it calls `at_end(atoms, log_weights, radius)`, or is 0 without one.
     """
     point, saturated = solution.point, solution.status == Status.SATURATED
     interior = ~saturated & (solution.status != Status.REFERENCE)

@@ -122,10 +122,10 @@ def pac_bayes(
     $$\mathrm{kl}(\text{train risk}, R) \le
     \frac{\mathrm{KL} + \log(2 \sqrt{n} / (1 - \text{level}))}{n},$$
 
-    where $\mathrm{kl}(q, r)$ is the KL between coins of those two biases. With probability `level`
-    over $n$ independent rows it holds for all posteriors at once, so a posterior may be trained on
-    it. The prior must not depend on those rows: train it on others. The bound does not cover
-    one model drawn from the posterior, whose risk can be far above the average.
+    where $\mathrm{kl}(q, r)$ is the KL between Bernoulli laws of those means. With probability
+    `level` over $n$ independent rows it holds for all posteriors at once, so a posterior may be
+    trained to minimise it. The prior must not depend on those rows: train it on others. The bound
+    does not cover one model drawn from the posterior, whose risk can be far above the average.
 
     It is rounded up, and has implicit derivatives of every order. At a `train_risk` of 0 the true
     derivative is infinite; a large finite one is returned, so that the chain rule makes no NaN.
@@ -187,7 +187,7 @@ def pac_bayes_bound(train_risk: Array, kl: Array, n: Array, log_inv_delta: Array
 
 
 def worst_case_rounded_up(ball: Ball, excess: Array, masses: Array, gamma: Array) -> Array:
-    """The worst-case risk plus the solver's largest error. Losses fall from `excess[0]` to 0."""
+    """The worst-case risk plus the solver's largest error. The losses `excess` descend to 0."""
     risk = risk_of(Atoms(excess, weights=masses), gamma, ball)
     return at_most(rounded_up(rounded_up(risk, _RISK_ULPS), _RANGE_ULPS, excess[0]), excess[0])
 

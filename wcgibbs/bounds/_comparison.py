@@ -72,7 +72,7 @@ def compare(
     Args:
         joint: The algorithm's `Joint`, on `m` models and `k` points.
         loss: A function `(model, point)`, or the table of its values.
-        lipschitz: The loss's constant in the model; by default the least that fits the table.
+        lipschitz: The loss's Lipschitz constant in the model; by default the least that fits.
 
     Returns:
         The gap, and each bound with what it assumes.

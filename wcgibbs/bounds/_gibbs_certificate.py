@@ -98,9 +98,10 @@ def gibbs_certificate(
     $$R = \min_\lambda \text{pac\_bayes}(\mathbb{E}_{Q} r, \mathrm{KL}(Q \,\|\, \pi), n), \qquad
     Q(w) \propto \pi(w) \exp(-r(w) / \lambda).$$
 
-    No posterior of another form has a lower bound. The certificate is the worst case, within
-    `gamma`, of a coin of bias $R$. With probability `level` over $n$ independent rows, no shift of
-    the population within `gamma` takes the risk, averaged over the models of $Q$, past it.
+    No posterior of another form gets a smaller bound. The certificate is the worst-case risk,
+    within `gamma`, of a 0-1 loss of mean $R$. With probability `level` over $n$ independent rows,
+    no shift of the population within `gamma` takes the risk, averaged over the models of $Q$, past
+    the certificate.
 
     **From a `gibbs_smc` sample, Monte Carlo error is not covered.** The particles are reweighted to
     the best of the temperatures that keep half of their effective size. If `lam` comes back far
@@ -169,6 +170,7 @@ def _certify(
     log_inv_delta: Array,
     gamma: Array,
 ) -> GibbsCertificate:
+    """Finds the best posterior, and computes its bound with every rounding error taken upward."""
     risks = atoms.only_live(atoms.losses)
     valid = ((risks >= 0) & (risks <= 1 + rounding_of_mass(risks.dtype))).all()
     valid &= True if normalized is None else normalized

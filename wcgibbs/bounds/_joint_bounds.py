@@ -163,7 +163,8 @@ def wasserstein(
 
     Args:
         joint: The algorithm's `Joint`.
-        lipschitz: The loss's constant $L$ in the model, in the Euclidean norm over all its leaves.
+        lipschitz: The loss's Lipschitz constant $L$ in the model, in the Euclidean norm over all
+            the model's leaves.
         individual: Whether to take the mean of the samples' own values, which is never smaller.
 
     Returns:

@@ -1,7 +1,8 @@
 """The compiled training loop.
 
 A run is a sequence of *periods*. Each period refreshes the objective, draws its batches, and then
-takes a fixed number of steps.
+takes a fixed number of steps. To *refresh* is to solve the whole dataset's worst case again, for an
+objective that draws its batches from it.
 
 Under `vmap`, all lanes take the same branches. A branch on one lane's own flag would run both
 sides, with a copy of the data for each lane. So a lane that has ended keeps stepping until all
@@ -62,7 +63,7 @@ class BestStep(NamedTuple):
     checks_since: Array
 
     def updated(self, snapshot: Snapshot, risk: Array) -> "BestStep":
-        """A stored risk that is not finite is replaced by any later one."""
+        """The best step after one more check. Any risk replaces a stored one that is not finite."""
         better = (jnp.isfinite(risk) & (risk < self.risk)) | ~jnp.isfinite(self.risk)
         checks = jnp.where(better & jnp.isfinite(risk), 0, self.checks_since + 1)
         return BestStep(*select(better, (snapshot, risk), (self.snapshot, self.risk)), checks)
@@ -127,7 +128,7 @@ class Job:
 
     @property
     def evaluation_key(self) -> Array:
-        """The key for all but the steps. Validation checks share it, to be comparable."""
+        """The random key outside training steps. Validation checks share it, to be comparable."""
         return jax.random.fold_in(self.key, 0)
 
     def losses(self, dataset: Dataset, snapshot: Snapshot) -> Array:
@@ -216,6 +217,7 @@ def advance(job: Job, run: LoopState, *, periods: int) -> tuple[LoopState, Histo
 
 
 def _period(job: Job, run: LoopState) -> tuple[LoopState, History]:
+    """Refreshes the objective, and takes one period's steps."""
     # The count continues from the earlier runs, so that no key is used twice.
     key = jax.random.fold_in(job.key, job.first.steps + run.periods + 1)
     refresh_key, steps_key = jax.random.split(key)
@@ -239,6 +241,7 @@ def _period(job: Job, run: LoopState) -> tuple[LoopState, History]:
 def _step(
     job: Job, run: LoopState, shared: Any, number: Array, batch: Any, key: Array
 ) -> tuple[LoopState, History]:
+    """Evaluates the objective, validates if that is due, and updates the parameters."""
     at, training = run.current, job.training
     iterate, state, objective_state = at.iterate, at.state, run.objective_state
     points = training.points if batch is None else training.take(batch.rows)
@@ -264,7 +267,7 @@ def _step(
     def update() -> Iterate:
         return _optimizers.next_iterate(job.optimizer, iterate, value, grads, value_at)
 
-    # The last update is thrown away. Only a line search costs more than a branch that avoids it.
+    # The last step's update is not used. Branching to skip it pays only if it has a line search.
     searching = _optimizers.has_line_search(iterate.state)
     updated = lax.cond(number < job.steps, update, lambda: iterate) if searching else update()
 

@@ -128,9 +128,10 @@ def value_and_grad_at(
     objective: Callable[[PyTree], Array],
     afresh: Array | bool = False,
 ) -> tuple[Array, PyTree]:
-    """Reuses what the last line search stored, so the objective must be the same at every step.
+    """The objective's value and gradient, reused from the last line search if it stored them.
 
-    `afresh` computes them anyway, for when that search may have been on another objective.
+    The objective must therefore be the same at every step. `afresh` computes them anyway, for when
+    that search may have been on another objective.
     """
     search = _closing_line_search(optimizer, iterate.state)
     # A search stores its value in the parameters' dtype, which may be too narrow. After a failure

@@ -146,7 +146,7 @@ class Resampler:
 
 
 def resampler(gamma: Annotated[ArrayLike, ""], *, ball: Ball | None = None) -> Resampler:
-    r"""The parts of minibatch training that reaches the full-data optimum.
+    r"""Builds the functions for minibatch training that converges to the full-data optimum.
 
     The worst case within each batch is biased low. Here the worst case $q$ is solved on all the
     data now and then, which is called a *refresh*. Batches are drawn from $q$, and are corrected
@@ -201,6 +201,7 @@ def constant_worst_case(atoms: Atoms, gamma: Array, ball: Ball | None) -> WorstC
 
 @jax.jit
 def refreshed(atoms: Atoms, gamma: Array, ball: Ball) -> ResamplerState:
+    """Solves the whole dataset's worst case, and prepares the law that batches are drawn from."""
     worst = constant_worst_case(atoms, gamma, ball)
     atoms = lax.stop_gradient(atoms).with_mask_in_weights()
     log_chances, ratios = worst.measure.log_weights, None
@@ -239,7 +240,7 @@ def _reranked(state: ResamplerState, rows: Array, now: Array) -> tuple[Array, Ar
 
 @jax.jit
 def _reranked_risk(state: ResamplerState, rows: Array, losses: Array) -> Array:
-    """The estimate for any other ball."""
+    """The estimate for a ball whose worst case is not a tilt: mass is reassigned by rank."""
     dtype = float_dtype(losses, state.losses)
     now, risk = losses.astype(dtype), state.risk.astype(dtype)
     then, worst, weights = as_one_kernel(_reranked, *lax.stop_gradient((state, rows, now)))
@@ -260,7 +261,7 @@ def _drifted_risk(state: ResamplerState, rows: Array, losses: Array, gamma: Arra
     drift = losses.astype(dtype) - state.losses.at[rows].get(mode="fill").astype(dtype)
     fixed, gamma = lax.stop_gradient((drift, gamma.astype(drift.dtype)))
     # If the losses were nearly equal at the refresh, beta is near 0 and would put the whole
-    # gradient on one row. So beta is raised to that of the drift alone, which shrinks in training.
+    # gradient on one row. So beta is raised to the beta of the drift, which shrinks in training.
     unit = power_of_two(exponent_of(abs(fixed).max()), dtype)  # So that the squares stay in range.
     scaled = fixed / unit
     beta = jnp.fmax(old_beta, unit * scaled.std() / jnp.sqrt(2 * gamma))

@@ -238,6 +238,7 @@ def _if_finite(loss: Array, updated: State, state: State) -> tuple[Array, State]
 def _update_window(
     state: WindowState, batch: Atoms, gamma: Array, ball: Ball | None
 ) -> tuple[Array, WindowState]:
+    """Solves the worst case of the batch and the window together, and slides the window on."""
     window, unseen = len(state.losses), ball is not None and ball._counts_unseen
     losses, weights, counted = replicated(_rows(batch, batch.losses.dtype, unseen))
     in_use = jnp.arange(window, dtype=jnp.int32) < state.filled
@@ -258,6 +259,7 @@ def _update_window(
 def update_groups(
     state: GroupState, batch: Atoms, groups: Array, gamma: Array, window: int, ball: Ball | None
 ) -> tuple[Array, GroupState]:
+    """Adds the batch to each group's running mean and share, and solves their worst case."""
     dtype, num_groups = float_dtype(batch.losses, state.means), len(state.means)
     old = jax.tree.map(lambda x: x.astype(dtype), state)
     rows = *_rows(batch, dtype), broadcast_like(groups, batch.losses).ravel()

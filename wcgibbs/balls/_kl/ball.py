@@ -46,7 +46,8 @@ class KL(Ball):
         return _conclude(span, radius, _find_root(atoms, span, radius))
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
-        # The cheaper pass serves only large radii. A long sweep nearly always has a small one too.
+        # `lean` also compiles a cheaper pass, which runs only if every radius is large. A long
+        # sweep nearly always has a small radius, so it would gain nothing.
         find_root = functools.partial(_find_root, lean=radii.size < MIN_RADII)
 
         def on_bins(binned: Binned) -> FindRoot:
@@ -82,7 +83,7 @@ def _find_root(atoms: Atoms, span: Span, radius: Array, lean: bool = True) -> Ro
 
 
 def _unbinned(binned: Binned, small: Span, root: Root) -> Root:
-    """Converts a root to the true atoms' units. It counts as found only if binning erred little."""
+    """Converts a root from binned atoms to the true ones; `found` only if binning erred little."""
     tilt, scale = root.point, small.summary.inverse_scale
     t, centre = tilt.t * scale, tilt.centre / scale
     moved = binned.origin + centre

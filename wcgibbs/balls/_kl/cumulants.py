@@ -18,7 +18,7 @@ from wcgibbs._core.exponential import variance_and_third
 from wcgibbs._core.floats import at_least
 from wcgibbs._solve.summary import Summary
 
-_SMALL_RADIUS = 0.25  # Below this, a KL taken as a difference misses the float32 tolerances.
+_SMALL_RADIUS = 0.25  # Below this, `k1 - log_partition` is too inexact a KL in float32.
 
 
 class Cumulants(NamedTuple):
@@ -39,8 +39,8 @@ def tilted_cumulants(
     """The cumulants at inverse temperature `t`; most accurate with `centre` near the tilted mean.
 
     Weighted atoms are summed in units of `exp(shift)`, which must be near the result's `peak`.
-    A small KL needs one more sum, the *excess*, to keep its digits. If `radius` is given, that sum
-    is skipped where the radius is large.
+    A small KL is accurate only with one more sum, the *excess*: that of `u exp(u) - expm1(u)` times
+    the masses. If `radius` is given, that sum is skipped where the radius is large.
     """
     # A false dependence on t stops XLA from storing the scaled losses outside the loop.
     inverse_scale = jnp.where(t < 0, 0, summary.inverse_scale)
@@ -82,7 +82,7 @@ def tilted_cumulants(
 
     if radius is None or atoms.losses.size < LONG_LANE:
         tilted, *sums, excess, peak = careful()
-    else:  # On CPU the excess is a third of the pass.
+    else:  # On CPU the excess takes a third of the pass's time.
         needed = in_any_lane(radius < _SMALL_RADIUS)
         # A GPU would pay more for the branch than for the excess.
         needed = by_platform(atoms, cpu=lambda: needed, plain=lambda: needed | True)

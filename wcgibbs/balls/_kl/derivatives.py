@@ -1,7 +1,8 @@
 """The derivatives of the KL ball's solution, which come from its constraint, not from the loop.
 
-Write p for the normalised reference, q for the tilt, l for the loss, V for its mean under q, and
-`u = t (l - V)`. When the losses move by dl and the log-weights by dw, at a fixed t:
+Write p for the normalised reference, l for the loss, t for 1 / beta, q for the tilt, V for the mean
+of l under q, Z for `E_p[exp(t l)]`, and `u = t (l - V)`. When the losses move by dl and the
+log-weights by dw, at a fixed t:
 
     d log Z = E_q[t dl] + sum (q - p) dw                        (`held_log_partition`)
     d KL    = E_q[u t dl] + E_q[u dw] - sum (q - p) dw          (`held_kl`)

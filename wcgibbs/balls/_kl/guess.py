@@ -48,7 +48,7 @@ def guess_for_risk(summary: Summary, risk: Array) -> Array:
 
 
 def _refine(t: Array, atoms: Atoms, summary: Summary, radius: Array) -> Array:
-    """One Halley step, which mostly leaves the solver a single pass to make."""
+    """Improves t by one step of Halley's method, after which one pass usually ends the search."""
 
     def terms(atoms: Atoms) -> list[Array]:
         u = t * atoms.deviations(summary.inverse_scale, summary.mean)

@@ -1,12 +1,13 @@
 """Finds the tilt that has a given KL, or a given mean.
 
-Passes over the atoms are the whole cost. Each gives the cumulants k1 to k4 of the exponent u, which
-serve twice. Far from the root they give a third-order step in log t. Near it they give a Taylor
-polynomial that is solved in place of a last pass, once its remainder is below rounding error.
+The unknown is t = 1 / beta, and nearly all the time goes to passes over the atoms. Each pass gives
+the cumulants k1 to k4 of the tilt's exponent, `u = t * (scaled loss - centre)`. Far from the root
+they give a third-order step in log t. Near it they give a Taylor polynomial that is solved in place
+of a last pass, once its remainder is below rounding error.
 
-The polynomial: at `t * (1 + s)` the log-partition has grown by `K(s) = sum k_j s^j / j!`. The mean
-of u is then `K'(s)`, and the KL has grown by `(1 + s) K'(s) - k1 - K(s)`. Expanding these gives
-`_mean_series` and `_kl_series`.
+From t to `t * (1 + s)`, the log-partition grows by `K(s) = sum k_j s^j / j!`. The mean of u is then
+`K'(s)`, and the KL has grown by `(1 + s) K'(s) - k1 - K(s)`. Expanding these gives `_mean_series`
+and `_kl_series`.
 
 The code multiplies by reciprocals, because XLA on CPU compiles a separate kernel for each quotient
 that is used twice.
@@ -55,7 +56,7 @@ def tilt_with_kl(
 ) -> Root:
     """The tilt whose KL from the normalised atoms is `radius`. No pass is made unless `needed`.
 
-    With `lean`, a cheaper pass is compiled too, which serves if the radius is large.
+    With `lean`, a cheaper pass is compiled too, and is used if the radius is large.
     """
     eps = jnp.finfo(radius.dtype).eps
 
@@ -71,7 +72,7 @@ def tilt_with_kl(
         # The mean rises by d KL / t; this is the trapezoid rule for that.
         return tilt.centre + (tilt.offset + 2 * (radius - tilt.kl) / (tilt.t + t))
 
-    floor = jnp.sqrt(2 * radius) / (summary.top - summary.bottom)  # Half of Hoeffding's bound.
+    floor = jnp.sqrt(2 * radius) / (summary.top - summary.bottom)  # Half Hoeffding's bound on t.
     known = radius if lean else None
     return _search(atoms, summary, progress, next_centre, guess, floor, needed, known)
 
@@ -152,7 +153,7 @@ def _search(
     needed: Array,
     radius: Array | None = None,
 ) -> Root:
-    """The search that both targets share. `next_centre` predicts the tilted mean at a new t."""
+    """Searches in t for a given KL or mean. `next_centre` predicts the tilted mean at a new t."""
     eps = jnp.finfo(guess.dtype).eps
 
     def centre_for(tilt: Tilt, t: Array) -> Array:
@@ -174,7 +175,7 @@ def _search(
         tilt = Tilt(t * (1 + s), centre, k1 / t, log_partition, m.kl + _growth(_kl_series(m), s))
 
         # Far from the centre, the KL is a difference of two large terms. If their rounding hides
-        # even the sign of the shortfall, the bracket must wait for a look from a better centre.
+        # even the sign of the shortfall, the pass is repeated at the same t with a better centre.
         hidden = abs(progress.shortfall) <= 8 * eps * (abs(m.k1) + abs(m.log_partition))
         unsure = hidden & (t * abs(centre_for(tilt, t) - centre) > SERIES_RADIUS / 2)
         if atoms.weighted:  # Very light atoms can put the sums out of range; then try again.

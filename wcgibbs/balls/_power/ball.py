@@ -23,7 +23,7 @@ from wcgibbs.balls._power.binned import unbinned
 from wcgibbs.balls._power.density import Base, Position
 from wcgibbs.balls._smooth import Candidate, Smooth, misses, tolerance_of
 
-_NEAR_BASE = 64.0  # The base at the loss that stands in for the largest, in a second search.
+_NEAR_BASE = 64.0  # The base at the loss from which `_from_nearer_top` measures t.
 _STEP_NEAR_POLE = 8.0  # In log t. A longer step could land so near the pole that the sums overflow.
 _BLUR = 1e-4  # The largest rounding error of a cutoff, relative to the risk, that is trusted.
 _MAX_LOG_MASS = 1.0  # A density further than this from mass 1 gives a divergence with few digits.
@@ -119,7 +119,7 @@ class Power(Smooth):
         return root._replace(point=found._replace(sound=sound))
 
     def _candidate(self, atoms: Atoms, span: Span, t: Array, previous: Position) -> Candidate:
-        """One pass, with the density's height predicted. The sums are then rescaled to mass 1."""
+        """Makes one pass with a predicted `log_peak`, and then rescales the sums to a mass of 1."""
         summary, k, m, eps = span.summary, self._k, self._m, jnp.finfo(t.dtype).eps
         predicted = previous.log_peak * (t / previous.t) ** previous.elasticity
         highest = self._highest_peak(span)
@@ -143,7 +143,8 @@ class Power(Smooth):
         # The sums are of a density whose mass is not quite 1. Its base is `scale` times too large.
         log_mass = jnp.where(surplus > -0.5, jnp.log1p(surplus), jnp.log(b0 + b1))
         mass, scale, slope = jnp.exp(log_mass), jnp.exp(log_mass / m), position.slope(m)
-        # The guard of a cutoff also keeps XLA from rewriting log(exp(x)), whose rounding counts.
+        # `has_cutoff` adds a `where`, which stops XLA from simplifying log(exp(x)) to x. The
+        # correction needs the log of `scale` as it was rounded.
         correction = Base(jnp.expm1(log_mass / m), scale, has_cutoff=True).generator(k)
         per_mass = self._unit / (mass * scale)
         score = (k * raw + surplus) / mass  # The worst case's mean of `m * rise`.
@@ -178,7 +179,7 @@ class Power(Smooth):
         )
 
     def _finish(self, near: Candidate, step: Array, shortfall: Array) -> tuple[Candidate, Array]:
-        """Below a power of 2 the path has no kinks, so a short step needs no pass to check it."""
+        """For k < 2 the path has no kinks, so a short step needs no pass to check it."""
         if self._k >= 2:
             return super()._finish(near, step, shortfall)
         position = near.position
@@ -218,8 +219,8 @@ class Power(Smooth):
                 self._find_root(binned.atoms, small, radius),
             )
 
-        # A cutoff is a kink, which needs narrow bins wherever it may fall. Past a power of 2 the
-        # density leaves it with an infinite slope.
+        # The density has a kink at the cutoff, so the bins must be narrow wherever that may fall.
+        # For k > 2 the density's slope is infinite there, so they must be narrower still.
         grid = functools.partial(around_mean, fine=self._k > 2) if self._k > 1 else below_top
         roots = roots_by_binning(
             atoms, span, radii, grid, lambda radius: self._find_root(atoms, span, radius), on_bins

@@ -11,7 +11,7 @@ from wcgibbs._solve.search import Root
 
 
 def unbinned(k: float, unit: float, binned: Binned, span: Span, small: Span, root: Root) -> Root:
-    """Converts a root to the true atoms' units. It counts as found only if binning erred little.
+    """Converts a root from binned atoms to the true ones; `found` only if binning erred little.
 
     `span` describes the true atoms, and `small` the binned ones.
     """

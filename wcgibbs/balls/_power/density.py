@@ -1,8 +1,10 @@
 """The worst-case density of the Cressie-Read divergence of power k.
 
-With `m = 1 / (k - 1)`, the density is `base ** m`, where `base = 1 + rise` and `rise = slope *
-(loss - centre) / m`. For k > 1 it is 0 below the *cutoff*, where the base is 0. For k < 1 that
-point is a pole above the largest loss. The centre is the loss whose density is 1.
+With `m = 1 / (k - 1)`, the density q / p is `base ** m`, where `base = 1 + rise` and
+`rise = slope * (loss - centre) / m`. The *centre* is the loss whose density is 1.
+
+For k > 1, the loss at which the base is 0 is the *cutoff*, and lower losses get no mass. For k < 1
+that loss lies above the largest one, and is a *pole*: the density is infinite there.
 """
 
 from typing import NamedTuple
@@ -18,8 +20,8 @@ class Position(NamedTuple):
 
     t: Array  # The slope of the log-density at the top.
     log_peak: Array  # The log-density at the top.
-    elasticity: Array  # d log(log_peak) / d log t at a constant mass, to predict the next one.
-    top: Array  # The loss at which those two are measured; usually the largest.
+    elasticity: Array  # d log(log_peak) / d log t at a constant mass; predicts the next peak.
+    top: Array  # The loss at which `t` and `log_peak` are measured; usually the largest.
     pin: Array  # The loss that the cutoff or the pole lies on, or NaN. See `dual.py`.
 
     def top_base(self, m: float) -> Array:
@@ -29,7 +31,7 @@ class Position(NamedTuple):
         return self.t * self.top_base(m)
 
     def centre(self, m: float) -> tuple[Array, Array]:
-        """The centre as a sum of two floats, since the losses may have an offset or an outlier."""
+        """The centre as a sum of two floats. One is too coarse if losses have a large offset."""
         depth = -m * jnp.expm1(-self.log_peak / m) / self.t
         rounded = self.top - depth
         return rounded, (self.top - rounded) - depth
@@ -38,7 +40,7 @@ class Position(NamedTuple):
         (centre, remainder), rate = self.centre(m), self.slope(m) / abs(m)
         rise = rate * ((losses - centre) - remainder)
         if m > 0:
-            # Not `bounded`, whose result XLA on GPU would store for every atom (jax 0.11.2).
+            # With `bounded` here, XLA on GPU would store the result for every atom (jax 0.11.2).
             rise = jnp.maximum(rise, -float(jnp.finfo(rise.dtype).max) / 4)
             return Base(rise, 1 + rise, True)
         return Base(-bounded(rise), self.top_base(m) - bounded(rate * (losses - self.top)), False)
@@ -80,7 +82,7 @@ class Base(NamedTuple):
         else:
             log_power = exponent * self.log()
             power = jnp.exp(log_power)
-            # The series of expm1, where the difference would lose digits; a second exp costs more.
+            # Where `power - 1` would lose digits, sum expm1's series; calling it costs more.
             small = jnp.where(abs(log_power) < 0.25, log_power, 0)
             series: Array | float = 0.0
             for order in range(7 if power.dtype == jnp.float32 else 13, 1, -1):

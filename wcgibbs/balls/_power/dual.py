@@ -5,8 +5,8 @@ With `c = (1 + k (k - 1) divergence) ** (1 / k)`, the risk is the least value, o
 Here "cutoff" stands for the pole as well; `density.py` defines these terms.
 
 At a pole, and at the cutoff if k > 2, the density is infinitely steep. If a loss lies within
-rounding of that point, no float of t gives it its right weight. The cutoff is then *pinned* to that
-loss: the dual gives all the other weights, and the pinned loss takes the mass that is left.
+rounding of that point, no floating-point t gives it its right weight. The cutoff is then *pinned*
+to that loss: the dual gives all the other weights, and the pinned loss takes the mass that is left.
 """
 
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ def extend(k: float, unit: float, near: Candidate, radius: Array) -> tuple[Array
 def pinned(
     k: float, unit: float, atoms: Atoms, summary: Summary, radius: Array, near: Candidate
 ) -> Candidate:
-    """The search's last candidate, completed if a loss on the cutoff made it miss the radius."""
+    """The search's last candidate, pinned if a loss at the cutoff made it miss the radius."""
     position, m, eps = near.position, 1 / (k - 1), jnp.finfo(radius.dtype).eps
     if k < 1:
         pin, needed = summary.top, near.last & (radius > near.spent)
@@ -79,7 +79,7 @@ def log_weights(
     log_worst = atoms.log_masses() + base.above_cutoff(m * base.log(), -jnp.inf)
     if not can_pin(k):
         return log_worst
-    # Scaled as the dual's gradient is, so that what they lack of 1 belongs to the pinned loss.
+    # Scale the weights as in the dual's gradient. The pinned loss then gets 1 less their sum.
     log_c, log_norm = _log_factors(k, atoms, divergence, base)
     log_worst += log_c - m * log_norm
     on_pin = atoms.losses == position.pin

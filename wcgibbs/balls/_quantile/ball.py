@@ -27,6 +27,8 @@ _LEAST_LOG_SHARE = -60.0  # A sweep adds masses, not their logs, so a smaller sh
 
 
 class _Quantile(Ball):
+    """The solver of both balls. A subclass writes `_share`, `_combine` and `_beta`."""
+
     def _share(self, radius: Array) -> Share:
         """How much of the reference's mass is kept."""
         raise NotImplementedError
@@ -48,6 +50,7 @@ class _Quantile(Ball):
         return self._conclude(span, radius, self._find_cut(atoms, span, radius))
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
+        """Finds all thresholds together by radix selection, if there are enough radii to gain."""
         few = (
             radii.size < tuning.MIN_CUTS or radii.size * tuning.MIN_ATOMS_A_CUT > atoms.losses.size
         )
@@ -84,7 +87,7 @@ class _Quantile(Ball):
         )
 
     def _weights(self, atoms: Atoms, radius: Array, solution: Solution) -> tuple[Array, ...]:
-        """The worst case; the reference on its largest loss; and the same on the threshold."""
+        """Weights of the worst case, of the top atoms alone, and of the threshold's atoms alone."""
         threshold, log_shares = solution.point, atoms.log_shares()
         sides = atoms.losses > threshold, atoms.losses == threshold, atoms.losses < threshold
         top, at = (jnp.exp(atoms.given(x)[0]) for x in (atoms.on_top(), sides[1]))
@@ -120,13 +123,13 @@ class _Quantile(Ball):
 
 
 def _status(span: Span, radius: Array) -> Array:
-    """The status, leaving out saturation. The threshold shows that without a further pass."""
+    """The status before the search, but never `SATURATED`: `_conclude` tells that by threshold."""
     unknown = jnp.full_like(span.summary.top, jnp.nan)
     return classify(span._replace(limit=unknown), radius)
 
 
 class CVaR(_Quantile):
-    r"""Every subgroup with a share of at least $e^{-\gamma}$.
+    r"""The ball that holds every subgroup with a share of at least $e^{-\gamma}$.
 
     $$\max_i \log \frac{q_i}{p_i} \le \gamma$$
 
@@ -154,7 +157,7 @@ class CVaR(_Quantile):
 
 
 class TotalVariation(MayReachUnseen, _Quantile):
-    r"""Every shift that moves at most a share $\gamma$ of the mass.
+    r"""The ball that holds every shift that moves at most a share $\gamma$ of the mass.
 
     $$\frac{1}{2} \sum_i |q_i - p_i| \le \gamma$$
 

@@ -37,7 +37,7 @@ class _Descent(NamedTuple):
         """Moves to the child that holds the threshold, given the sums of all the children."""
         children = self.children()
         reached = self.above[:, None] + lax.cumsum(masses, 1, reverse=True) >= need[:, None]
-        # Rounding may leave a node just short of the share; its lowest child then ends it.
+        # If rounding leaves a node just short of the share, choose its lowest child with mass.
         lowest = jnp.where(masses > 0, children, children[:, -1:]).min(1)
         chosen = jnp.where(reached & (masses > 0), children, lowest[:, None]).max(1)
         higher = children > chosen[:, None]

@@ -1,7 +1,8 @@
 """Finds a weighted quantile without sorting: the threshold that keeps a given share of the mass.
 
 Each pass measures the mass above a trial loss, the *pivot*, and a secant step gives the next pivot.
-The search counts from the nearer end of the losses, so it works on them times a `sign` of 1 or -1.
+The search counts mass from whichever end of the losses is nearer to the threshold. To count from
+the low end, it multiplies the losses by a `sign` of -1.
 """
 
 import math
@@ -17,13 +18,13 @@ from wcgibbs._core.floats import from_ordinal, ordinal_of
 from wcgibbs._solve.search import MAX_STEPS, Root
 from wcgibbs._solve.summary import Summary, can_sample, sample_of, summarize
 
-_SECANT_STEPS = 24  # After these it bisects the floats, which ends within their number of bits.
+_SECANT_STEPS = 24  # After these the search bisects, which takes at most one step for each bit.
 _STEADY = 32  # The slope between pivots with fewer atoms between them is mostly noise.
-_PLENTY = 20.0  # The log of a multiple of the share, past which a mass need not be exact.
+_PLENTY = 20.0  # A mass above exp(this) times the wanted share is capped, to avoid overflow.
 
 
 class Share(NamedTuple):
-    """The mass to keep and the mass to drop. Both are held, as either can be too small to infer."""
+    """The mass to keep and the mass to drop. Both are held, since `1 - x` loses a tiny one."""
 
     log_kept: Array
     dropped: Array
@@ -60,6 +61,7 @@ def masses_in(atoms: Atoms, log_unit: Array) -> Array:
 
 
 def find_cut(atoms: Atoms, summary: Summary, share: Share, needed: Array) -> Root:
+    """Finds the threshold that keeps `share`. On long inputs, a sample gives the first pivot."""
     # Counting from the nearer end keeps the digits of a small share.
     sign = jnp.where(share.dropped < 0.5, -1, 1).astype(summary.top.dtype)
     log_share = jnp.where(sign < 0, jnp.log(share.dropped), share.log_kept)
@@ -84,7 +86,7 @@ def find_cut(atoms: Atoms, summary: Summary, share: Share, needed: Array) -> Roo
 
 
 def _measured(atoms: Atoms, summary: Summary, log_share: Array) -> tuple[Array, Array]:
-    """A unit for `_masses`, and the share in it. Equal masses are counted, which is exact."""
+    """A log-unit for `_masses`, and the share in that unit. Equal masses are counted exactly."""
     if not atoms.weighted:
         return jnp.zeros_like(log_share), jnp.maximum(summary.mass * jnp.exp(log_share), 1e-9)
     return summary.log_mass + log_share, jnp.ones_like(log_share)

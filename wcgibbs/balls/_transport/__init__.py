@@ -1,4 +1,7 @@
-"""Balls of transport plans. Their atoms are (row, candidate) pairs, with the candidates last."""
+"""Balls of transport plans, in which each row's mass may move to some *candidate* points.
+
+The atoms are (row, candidate) pairs, with the candidates along the last axis.
+"""
 
 from jax import Array
 

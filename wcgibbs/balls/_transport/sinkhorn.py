@@ -1,7 +1,8 @@
 """The Sinkhorn ball, as a KL ball in which each row keeps its mass.
 
-The mean cost plus `epsilon * KL(plan, p x uniform)` is the least radius plus `epsilon * KL(plan,
-p x kernel)`, where each row's kernel is `exp(-cost / epsilon)`, normalised.
+The ball bounds `mean cost + epsilon * KL(plan, p x uniform)` by gamma. That sum equals
+`least + epsilon * KL(plan, p x kernel)`, where each row's kernel is `exp(-cost / epsilon)`,
+normalised, and `least` is a constant. So the KL radius is `(gamma - least) / epsilon`.
 """
 
 import dataclasses
@@ -42,7 +43,7 @@ class WithinRows(Partitioned):
     def _find_root(self, atoms: Atoms, span: Span, radius: Array) -> Root:
         """Searches twice if it must: for a coarse inverse temperature, and for a small addition.
 
-        With a small epsilon, a row changes its candidate between two neighbouring floats.
+        With a small epsilon, a row can change its candidate between two neighbouring floats of t.
         """
         root = super()._find_root(atoms, span, radius)
         t = root.point.position.t

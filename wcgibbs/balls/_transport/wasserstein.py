@@ -32,7 +32,7 @@ class _Plan(NamedTuple):
 
 
 class _Options(NamedTuple):
-    """The tables of losses and costs, with a row for each row and a column for each candidate."""
+    """The losses and the costs of all moves, each of shape (rows, candidates)."""
 
     atoms: Atoms
     costs: Array
@@ -94,6 +94,7 @@ class Wasserstein(Ball):
         return total(atoms.only_live(self.costs * 0), atoms.axis_name) != 0
 
     def _solve(self, atoms: Atoms, span: Span, radius: Array) -> Solution:
+        """Replaces one of the two plans at each step, until no plan beats them at their price."""
         options, cheap, costly = span.extra
         status, eps = classify(span, radius), jnp.finfo(radius.dtype).eps
         State = tuple[_Plan, _Plan, Array, Array]
