@@ -107,7 +107,7 @@ def _batch(
     inner = axes[count:]
     sizes = [(own, x.size) for x, own in zip(operands, axes, strict=True)]
     shared = max((size for own, size in sizes if own is None), default=0)
-    varied = max(size for own, size in sizes if own == 0)
+    varied = max((size for own, size in sizes if own == 0), default=0)
     large = shared >= SWEEP_LOOP_ATOMS and shared * axis.size >= max(SWEEP_LOOP_TERMS, 8 * varied)
     looping = may_loop and bool(mapped) and large
 
