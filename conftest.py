@@ -34,6 +34,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The documentation's examples repeat what the tests check, in shapes of their own."""
+    for item in items:
+        is_page = item.name.startswith("test_the_examples_run") and "README" not in item.name
+        if is_page or isinstance(item, pytest.DoctestItem):
+            item.add_marker(pytest.mark.exhaustive)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

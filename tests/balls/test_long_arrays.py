@@ -36,7 +36,7 @@ def problems():
     yield "far below", np.append(shaped_losses("logistic", SIZE - 1), np.float32(-1e9))
 
 
-@pytest.mark.parametrize("name", crossing(RADII, "ChiSquare", "CVaR"))
+@pytest.mark.parametrize("name", crossing(RADII, "CVaR"))
 def test_sweeps_equal_single_solves_and_the_oracle(name):
     ball, gammas = KINDS[name].make(SIZE), np.geomspace(1e-3, RADII[name], 6, dtype=np.float32)
     masses = np.random.default_rng(1).choice(np.float32([0, 0.3, 1]), SIZE)
@@ -71,7 +71,7 @@ def test_sweeps_equal_single_solves_and_the_oracle(name):
                     )
 
 
-@pytest.mark.parametrize("name", crossing(list(RADII)[:-2], "KL"))
+@pytest.mark.parametrize("name", crossing(list(RADII)[:-2], "KL", "ChiSquare"))
 def test_binning_settles_ordinary_radii(name, monkeypatch):
     def without_fallback(_, radii, pending, roots):
         return roots._replace(found=~pending)

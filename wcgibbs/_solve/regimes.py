@@ -26,6 +26,7 @@ class Solution(NamedTuple):
 
     risk: Array
     beta: Array  # The derivative of the risk in the radius.
+    # If it saturates at a radius that it does not know, a ball gives NaN here.
     spent: Array  # Its divergence: the radius or, if saturated, the least radius that saturates.
     log_mass: Array  # The log of the mass of the atoms, before they were normalised.
     status: Array

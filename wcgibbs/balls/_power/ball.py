@@ -163,6 +163,9 @@ class Power(Smooth):
             & (highest < summary.top_surprisal)
             & (log_mass < -(eps**0.5))
         )
+        # So does one that is left only with atoms whose mass underflows. Unless k is near 1, no
+        # radius can give those a share that counts.
+        beyond |= (k > 1.25) & (log_mass == -jnp.inf)
         spent = (raw - correction) * per_mass
         spent = jnp.where(jnp.isinf(spent), jnp.nan, spent)  # A peak too high overflows as well.
         position = position._replace(log_peak=log_peak, elasticity=elasticity)
