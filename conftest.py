@@ -19,6 +19,7 @@ if jax.__version_info__ < (0, 11):
         "--xla_cpu_parallel_codegen_split_count=1",
     )
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Only profilers read these.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(100_000, 50, 100)  # Tracing makes millions of objects that are not garbage.
 matplotlib.use("agg")

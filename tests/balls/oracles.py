@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from scipy import optimize, special
 
 from tests.oracle import DATA
@@ -15,21 +14,6 @@ from wcgibbs import balls
 REFERENCE = json.loads((DATA / "balls.json").read_text())
 SIZE = 12
 NUM_GROUPS = 5
-
-
-def crossing(cases, *always):
-    """Parameters of which only those in `always` run by default, and the rest in CI."""
-    return [
-        pytest.param(
-            *np.atleast_1d(case).tolist(), marks=[pytest.mark.exhaustive] * (case not in always)
-        )
-        for case in cases
-    ]
-
-
-float32_by_default = pytest.mark.parametrize(
-    "dtype", crossing(["float32", "float64"], "float32"), indirect=True
-)
 
 
 def pad(values, filler, size=SIZE):

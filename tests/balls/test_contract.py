@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec as P
 from scipy import special
 
 import wcgibbs as wg
-from tests.balls.oracles import KINDS, SIZE, crossing, expected, float32_by_default, pad
+from tests.balls.oracles import KINDS, SIZE, expected, pad
+from tests.crossings import crossing, float32_by_default
 from tests.oracle import close, finite_difference
 from wcgibbs import Status
 
@@ -40,7 +41,7 @@ def solve(ball, losses, masses, gamma):
     return wg.worst_case(wg.Measure.empirical(losses, masses), losses, gamma, ball=ball)
 
 
-@pytest.fixture(params=crossing(KINDS, *SOLVERS))
+@pytest.fixture(params=crossing(KINDS, *FAMILIES[:-1], "KL"))
 def name(request):
     return request.param
 
@@ -98,7 +99,7 @@ def test_an_atom_with_no_mass_changes_nothing(name):
 
 @pytest.mark.parametrize(
     "name",
-    crossing(["CressieRead(3)", *DROPPING], *DROPPING),
+    crossing(["CressieRead(3)", *DROPPING], "KL", "ChiSquare", "CVaR"),
 )
 def test_an_atom_that_the_worst_case_drops_changes_nothing(name):
     for extreme in (-1e4, -1e9, -1e30, -3e38):
@@ -131,7 +132,7 @@ def test_regimes_and_failures(name):
         assert np.isnan([worst.risk, worst.beta, worst.kl, *worst.measure.log_weights]).all()
 
 
-@pytest.mark.parametrize("name", crossing(SOLVERS, "ChiSquare", "CVaR", "Wang"))
+@pytest.mark.parametrize("name", crossing(SOLVERS, "ChiSquare", "CVaR"))
 def test_derivatives_to_second_order_inside_a_scan(x64, name):
     """In the losses, the weights and the radius, at an interior point and at both ends."""
     ball = KINDS[name].make(SIZE)
@@ -214,7 +215,6 @@ def test_the_weights_beta_and_the_inverse_have_derivatives(x64, name):
             *((name, "named vmap") for name in FAMILIES[::2]),
         ],
         ("CVaR", "explicit mesh"),
-        ("Wang", "shard_map"),
         ("ChiSquare", "named vmap"),
     ),
 )

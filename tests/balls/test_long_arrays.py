@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import wcgibbs as wg
-from tests.balls.oracles import KINDS, crossing, expected, float32_by_default, within_groups
+from tests.balls.oracles import KINDS, expected, within_groups
+from tests.crossings import crossing, float32_by_default
 from tests.oracle import close, numpy_worst_case, shaped_losses
 from wcgibbs._backend import tuning
 from wcgibbs._solve import sweep
@@ -71,7 +72,7 @@ def test_sweeps_equal_single_solves_and_the_oracle(name):
                     )
 
 
-@pytest.mark.parametrize("name", crossing(list(RADII)[:-2], "KL", "ChiSquare"))
+@pytest.mark.parametrize("name", crossing(list(RADII)[:-2], "ChiSquare"))
 def test_binning_settles_ordinary_radii(name, monkeypatch):
     def without_fallback(_, radii, pending, roots):
         return roots._replace(found=~pending)
@@ -142,6 +143,7 @@ def test_many_groups_are_pooled_in_blocks(short_blocks):
 
 
 @float32_by_default
+@pytest.mark.exhaustive
 def test_moments_that_repeat_each_other(dtype, short_blocks):
     """Fixing the share of every category is the same as fixing each group's mass."""
     rng = np.random.default_rng(0)

@@ -7,8 +7,9 @@ from jax.sharding import PartitionSpec as P
 from scipy import optimize, special
 
 import wcgibbs as wg
-from tests.balls.oracles import REFERENCE, along_path, crossing, float32_by_default, pad
+from tests.balls.oracles import REFERENCE, along_path, pad
 from tests.balls.test_contract import STATUSES
+from tests.crossings import crossing, float32_by_default
 from tests.oracle import close
 from wcgibbs import Status
 

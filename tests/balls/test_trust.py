@@ -7,7 +7,8 @@ import pytest
 from scipy import special
 
 import wcgibbs as wg
-from tests.balls.oracles import KINDS, expected, float32_by_default, within_groups
+from tests.balls.oracles import KINDS, expected, within_groups
+from tests.crossings import float32_by_default
 from tests.oracle import close
 from wcgibbs import Status, balls
 
@@ -145,6 +146,12 @@ def test_a_risk_that_failed_its_check_is_nan():
     losses, masses = np.array([0.0, 1, 3, 0, 0, 0]), np.array([1, 1, 1e-6, 0, 0, 0])
     worst, bare = solve(Steep(), losses, masses, np.float64(4))
     assert worst.status == Status.INACCURATE and np.isnan([worst.risk, bare]).all()
+
+
+@exhaustive
+def test_a_risk_that_failed_its_check_has_a_nan_gradient():
+    slopes = jax.grad(lambda x: wg.worst_case_risk(x, 4.0, weights=[1, 1, 1e-6], ball=Steep()))
+    assert np.isnan(slopes(np.array([0.0, 1, 3]))).all()
 
 
 def test_a_right_risk_is_kept_though_its_multiplier_is_not():

@@ -6,7 +6,7 @@ import pytest
 from scipy import optimize
 
 import wcgibbs as wg
-from tests.balls.oracles import crossing, float32_by_default
+from tests.crossings import crossing, float32_by_default
 from tests.oracle import close, finite_difference
 from wcgibbs import Status, balls
 
@@ -36,7 +36,7 @@ def by_duality(kind, losses, masses, gamma):
     return min(inside, dual(1e-300))
 
 
-@pytest.mark.parametrize("kind", DIVERGENCES)
+@pytest.mark.parametrize("kind", crossing(DIVERGENCES, balls.TotalVariation, balls.ReverseKL))
 @float32_by_default
 def test_mass_reaches_an_outcome_of_weight_zero(kind, dtype):
     reference, narrow = wg.Measure.empirical(LOSSES, MASSES), dtype == "float32"

@@ -156,6 +156,7 @@ def test_a_sampled_joint_is_not_biased_upward():
     assert kl(counted) > 2 * exact
 
 
+@pytest.mark.exhaustive
 def test_a_sampled_joint_of_an_algorithm_with_a_key():
     """It copies a row, the first with a chance of 0.8, and never yields the last model."""
     laws = np.array([[0.5, 0.5, 0], [0.1, 0.2, 0.7]])

@@ -81,6 +81,7 @@ def spoiled(table, where, value):
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.exhaustive
 def test_a_grid_of_gaussian_scales(order):
     close(gap_of_ten(EVEN_PRIOR, EVEN_SOURCE, GRID[::order], 0.1).check().gap, 0.056301, 1e-4)
     found = saddle(EVEN_PRIOR, EVEN_SOURCE, GRID[::order], 0.1, 0.5).check()
@@ -203,6 +204,7 @@ def test_an_extreme_entry_does_not_excuse_a_duality_gap(monkeypatch):
     assert found.status == wg.Status.MAX_STEPS and found.duality_gap > 0.1
 
 
+@pytest.mark.exhaustive
 def test_derivatives_beside_extreme_models():
     def outputs(table):
         prior, source = measures(EVEN_PRIOR, EVEN_SOURCE)

@@ -67,6 +67,7 @@ def test_sharded_measure_tilt_and_groups(mesh):
     close(scalars, [0.5, LOSSES.mean(dtype=float), GROUP_RISK], 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_arrays_that_are_sharded_only_after_tracing():
     """XLA then adds collectives, which it cannot compile inside a marked kernel."""
 
@@ -91,6 +92,7 @@ def test_an_exported_solve_takes_sharded_losses():
     close(jax.jit(exported.call)(place(LOSSES, mesh, "data"), 0.5), RISKS[2], 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_sharded_sweeps_and_their_gradient(mesh):
     def total(losses):
         risks = wg.risk_curve(wg.Measure.empirical(losses), losses, GAMMAS).risk

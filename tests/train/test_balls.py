@@ -167,6 +167,7 @@ class Normal(wg.balls.Distortion):
         pytest.param(Normal(1.0), 128, True, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_spectral_risk_reaches_its_optimum(ball, batch_size, grouped):
     groups, steps = (Y > 3) + 2 * RELIGIOUS if grouped else None, 4000 if batch_size else 300
     options = {"steps": steps, "batch_size": batch_size, "groups": groups, "ball": ball}

@@ -58,6 +58,7 @@ def test_explicit_axes_change_nothing():
     same(pooled(*placed(AxisType.Explicit)[:3]), pooled(X, Y, WEIGHTS))
 
 
+@pytest.mark.exhaustive
 def test_lanes_of_groups_with_validation_on_explicit_axes():
     x, y, _, groups = placed(AxisType.Explicit)
 

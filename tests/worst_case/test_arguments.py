@@ -28,6 +28,7 @@ def test_gamma_broadcasts_against_the_axes_that_are_kept():
     close(wg.tilted_risk(TABLE[:1], betas, axis=1)[0], tilted[0], 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_radius_for_each_lane_on_a_mesh():
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
     losses = jax.device_put(TABLE, NamedSharding(mesh, P("data")))
@@ -88,7 +89,9 @@ def dropped(losses, gamma, masses):
     return numpy_worst_case(losses[KEPT], left, masses[KEPT])
 
 
-@pytest.mark.parametrize("masses", [None, MASSES[0]], ids=["even", "uneven"])
+@pytest.mark.parametrize(
+    "masses", [None, pytest.param(MASSES[0], marks=pytest.mark.exhaustive)], ids=["even", "uneven"]
+)
 def test_the_kl_ball_drops_losses_of_minus_inf_at_a_cost(x64, masses):
     reference, masses = (
         wg.Measure.empirical(LOSSES, masses),

@@ -11,6 +11,7 @@ from scipy import special
 
 import wcgibbs as wg
 from tests.balls.oracles import expected
+from tests.crossings import crossing
 from tests.oracle import close, exact_worst_case, numpy_worst_case
 from wcgibbs._backend import placement, tuning
 from wcgibbs._core import segments
@@ -76,6 +77,7 @@ def test_the_inverse_has_a_gradient_just_above_the_mean():
     close(slope, 0.00193, 2e-3)
 
 
+@pytest.mark.exhaustive
 def test_a_curve_has_a_gradient_in_sharded_radii():
     mesh = jax.make_mesh((4,), ("radii",), (AxisType.Explicit,))
     gammas = np.array([0.1, 0.2, 0.3, 0.4])
@@ -136,7 +138,9 @@ def test_a_traced_measure_of_equal_weights():
         close(gradient, beta * weights, 1e-3)
 
 
-@pytest.mark.parametrize("ball", [wg.balls.KL(), wg.balls.ChiSquare(), wg.balls.CVaR()], ids=repr)
+@pytest.mark.parametrize(
+    "ball", crossing([kl := wg.balls.KL(), wg.balls.ChiSquare(), wg.balls.CVaR()], kl), ids=repr
+)
 def test_weights_on_the_device_at_any_scale(ball):
     """They are never turned into logs, so their sums must not leave the range of floats."""
     rng, name = np.random.default_rng(0), type(ball).__name__

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import wcgibbs as wg
+from tests.crossings import crossing, float32_by_default
 from tests.oracle import CASES, THEORY, close, numpy_worst_case, shaped_losses
 
 TOLERANCES = {"float32": (1e-5, 1e-3, 1e-2), "float64": (1e-11, 1e-8, 1e-6)}
@@ -49,6 +50,7 @@ def test_reference_case(case, dtype):
 
 
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+@float32_by_default
 def test_reference_derivatives(dtype, jacobian):
     given = THEORY["derivatives"]
     for_risk, for_beta, for_derivatives = TOLERANCES[dtype]
@@ -69,7 +71,9 @@ def test_reference_derivatives(dtype, jacobian):
     close(d_weights[2], given["dp_dgamma"], for_derivatives)
 
 
-@pytest.mark.parametrize("shape", ["zero-one", "lognormal", "sorted", "outlier"])
+@pytest.mark.parametrize(
+    "shape", crossing(["zero-one", "lognormal", "sorted", "outlier"], "lognormal")
+)
 def test_float32_on_two_million_losses(shape):
     losses = shaped_losses(shape, 2_000_003)
     for gamma in (1e-3, 0.5):
@@ -89,7 +93,8 @@ def test_shifts_and_scalings(shift, scale):
 
 
 @pytest.mark.parametrize(
-    ("outer", "inner"), [*itertools.product([jax.jacfwd, jax.jacrev], repeat=2)]
+    ("outer", "inner"),
+    crossing(itertools.product([jax.jacfwd, jax.jacrev], repeat=2), (jax.jacfwd, jax.jacrev)),
 )
 def test_second_derivatives_in_every_mode(outer, inner):
     hessian = jax.jit(outer(inner(wg.worst_case_risk, (0, 1)), (0, 1)))(B, 0.2)

@@ -17,6 +17,7 @@ _BALLS = {
     "hellinger": "Hellinger",
     "total-variation": "TotalVariation",
     "cvar": "CVaR",
+    "wang": "Wang",
 }
 _BALL_NAMES = ", ".join([*_BALLS, "cressie-read:POWER"])
 _COLUMNS: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "COL"}

@@ -206,7 +206,8 @@ def _at_each_radius(
 
     def at(radius: Array, solution: Solution, d_radius: Array | None) -> Any:
         found = method(problem[1], radius, solution, (*d_inputs[:2], d_radius))
-        return jax.tree.map(lambda x: nan_unless(~is_failure(solution.status), x), found)
+        valid = ~is_failure(solution.status) & ~jnp.isnan(solution.risk)
+        return jax.tree.map(lambda x: nan_unless(valid, x), found)
 
     return by_radius(at, problem[2], solution, d_inputs[2])
 
