@@ -72,9 +72,8 @@ class Hellinger(MayReachUnseen, Power):
 
     $$\frac{1}{2} \sum_i (\sqrt{q_i} - \sqrt{p_i})^2 \le \gamma$$
 
-    Args:
-        unseen: Whether $q$ may also put mass on atoms of weight 0, whose losses then count.
-            `where=False` still excludes an atom.
+    With the keyword `unseen=True`, $q$ may also put mass on atoms of weight 0, whose losses then
+    count. `where=False` still excludes an atom. By default `unseen` is false.
 
     Examples:
         >>> import wcgibbs as wg
@@ -91,9 +90,8 @@ class ReverseKL(MayReachUnseen, Power):
 
     $$\sum_i p_i \log \frac{p_i}{q_i} \le \gamma$$
 
-    Args:
-        unseen: Whether $q$ may also put mass on atoms of weight 0, whose losses then count.
-            `where=False` still excludes an atom.
+    With the keyword `unseen=True`, $q$ may also put mass on atoms of weight 0, whose losses then
+    count. `where=False` still excludes an atom. By default `unseen` is false.
 
     Examples:
         >>> import wcgibbs as wg

@@ -163,9 +163,8 @@ class TotalVariation(MayReachUnseen, _Quantile):
 
     The worst case moves it from the smallest losses to the largest one.
 
-    Args:
-        unseen: Whether $q$ may also put mass on atoms of weight 0, whose losses then count.
-            `where=False` still excludes an atom.
+    With the keyword `unseen=True`, $q$ may also put mass on atoms of weight 0, whose losses then
+    count. `where=False` still excludes an atom. By default `unseen` is false.
 
     Examples:
         >>> import wcgibbs as wg
