@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.one_kernel import as_one_kernel
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.floats import exponent_of, power_of_two
 from wcgibbs._core.logspace import safe_log
@@ -229,21 +228,15 @@ def _chances(losses: Array, reference: Array, worst: Array) -> Array:
 
 
 @jax.jit
-def _reranked(state: ResamplerState, rows: Array, now: Array) -> tuple[Array, Array, Array]:
-    """The batch's losses and masses at the refresh, and its masses now."""
-    then, ratios = (
-        jnp.asarray(x).at[rows].get(mode="fill").astype(now.dtype)
-        for x in (state.losses, state.ratios)
-    )
-    return then, ratios[:, 1], reassigned(then, now, *ratios.T)
-
-
-@jax.jit
 def _reranked_risk(state: ResamplerState, rows: Array, losses: Array) -> Array:
     """The estimate for a ball whose worst case is not a tilt: mass is reassigned by rank."""
     dtype = float_dtype(losses, state.losses)
     now, risk = losses.astype(dtype), state.risk.astype(dtype)
-    then, worst, weights = as_one_kernel(_reranked, *lax.stop_gradient((state, rows, now)))
+    then, ratios = (
+        lax.stop_gradient(jnp.asarray(x)).at[rows].get(mode="fill").astype(dtype)
+        for x in (state.losses, state.ratios)
+    )
+    worst, weights = ratios[:, 1], reassigned(then, lax.stop_gradient(now), *ratios.T)
     # The losses are centred on the refresh's risk, so that only the drift adds noise to the value.
     level = lax.stop_gradient(risk)
     change, mass = (weights * (now - level) - worst * (then - level)).mean(), worst.mean()
