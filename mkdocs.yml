@@ -77,6 +77,7 @@ nav:
       - reference/balls.md
       - reference/measures.md
       - reference/auditing.md
+      - reference/metrics.md
       - reference/training.md
       - reference/gaps.md
       - reference/gibbs.md

@@ -35,7 +35,7 @@ B = np.array([0.0, 1.0, 3.0])
 
 
 def public_objects():
-    for module in (wg, wg.balls, wg.bounds, wg.train, wg.plot):
+    for module in (wg, wg.balls, wg.bounds, wg.metrics, wg.train, wg.plot):
         prefix = "" if module is wg else module.__name__.removeprefix("wcgibbs.") + "."
         for name in module.__all__:
             yield prefix + name, getattr(module, name)
@@ -159,7 +159,7 @@ def test_the_readme_commands_print_what_it_shows(capsys, tmp_path, monkeypatch):
 
 
 def test_only_the_balls_know_a_balls_type():
-    """Other code reads the traits of `Ball`. The command names the balls only to build them."""
+    """Other code reads the traits of `Ball`. The command and AUC name balls only to build them."""
     kinds = set(wg.balls.__all__) - {"Ball"}
     for path in (ROOT / "wcgibbs").rglob("*.py"):
         if "balls" in path.parts[len(ROOT.parts) :]:
@@ -170,6 +170,7 @@ def test_only_the_balls_know_a_balls_type():
                 assert not kinds & set(re.findall(r"\w+", ast.unparse(node))), (path, node.lineno)
             if isinstance(node, ast.ImportFrom) and node.module == "wcgibbs.balls":
                 allowed = kinds if "_cli" in path.parts else {"KL"}  # KL is the default.
+                allowed = allowed | ({"WithinGroups"} if "metrics" in path.parts else set())
                 assert kinds & {name.name for name in node.names} <= allowed, path
 
 

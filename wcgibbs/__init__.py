@@ -5,7 +5,7 @@ from wcgibbs import _cli
 # Importing the package loads all of it, since loading a `jax.export` file needs every pytree
 # registered. Only the command is spared: it imports what it uses, so `--help` waits for no JAX.
 if not _cli.is_starting():
-    from wcgibbs import balls, bounds, plot, train
+    from wcgibbs import balls, bounds, metrics, plot, train
     from wcgibbs._audit.audit import audit
     from wcgibbs._audit.certificate import CertifiedCurve
     from wcgibbs._audit.comparison import ModelComparison, compare_models
@@ -92,6 +92,7 @@ __all__ = [
     "jensen_shannon",
     "kl",
     "log_partition",
+    "metrics",
     "mixture",
     "plot",
     "product",
