@@ -34,7 +34,7 @@ def accuracy(labels: Annotated[Labels, "n"], predicted: Annotated[Labels, "n"]) 
         0.750 0.543
     """
     columns.check_pair(labels=labels, predicted=predicted)
-    return Mean("accuracy", "complement", columns.mismatches(labels, predicted))
+    return Mean(columns.mismatches(labels, predicted), name="accuracy", _link_name="complement")
 
 
 def precision(
@@ -60,7 +60,7 @@ def precision(
     """
     columns.check_pair(labels=labels, predicted=predicted)
     truth, guess = _decisions(labels, predicted, positive)
-    return Rate("precision", "complement", guess * (1 - truth), guess)
+    return Rate(guess * (1 - truth), guess, name="precision", _link_name="complement")
 
 
 def recall(
@@ -86,7 +86,7 @@ def recall(
     """
     columns.check_pair(labels=labels, predicted=predicted)
     truth, guess = _decisions(labels, predicted, positive)
-    return Rate("recall", "complement", truth * (1 - guess), truth)
+    return Rate(truth * (1 - guess), truth, name="recall", _link_name="complement")
 
 
 def f1(
@@ -112,7 +112,7 @@ def f1(
     """
     columns.check_pair(labels=labels, predicted=predicted)
     truth, guess = _decisions(labels, predicted, positive)
-    return Rate("F1", "f1", abs(truth - guess), truth + guess - truth * guess)
+    return Rate(abs(truth - guess), truth + guess - truth * guess, name="F1", _link_name="f1")
 
 
 def auc(
@@ -144,7 +144,7 @@ def auc(
     truth, scores = columns.classes(labels, "labels", positive), as_array(scores, "scores")
     columns.require_positive(positive, truth)
     truth = columns.with_missing(truth, numpy_for(scores).isnan(scores))
-    return Ranking("AUC", "complement", truth, ranks_of(scores))
+    return Ranking(truth, ranks_of(scores), name="AUC", _link_name="complement")
 
 
 def rmse(labels: Annotated[ArrayLike, "n"], predicted: Annotated[ArrayLike, "n"]) -> Metric:
@@ -165,7 +165,7 @@ def rmse(labels: Annotated[ArrayLike, "n"], predicted: Annotated[ArrayLike, "n"]
     columns.check_pair(labels=labels, predicted=predicted)
     with np.errstate(invalid="ignore"):
         errors = columns.numbers(labels, "labels") - columns.numbers(predicted, "predicted")
-    return Mean("RMSE", "root", columns.squared(errors))
+    return Mean(columns.squared(errors), name="RMSE", _link_name="root")
 
 
 def ratio(
@@ -204,14 +204,15 @@ def ratio(
         raise ValueError(f"denominators must not be negative; got {np.nanmin(below)}")
     invalid = ~(below >= 0) | (below == jnp.inf)
     above = columns.with_missing(-above if higher_is_better else above, invalid)
-    return Ratio(str(name), "negated" if higher_is_better else "same", above, below)
+    link = "negated" if higher_is_better else "same"
+    return Ratio(above, below, name=str(name), _link_name=link)
 
 
 def as_metric(losses: ArrayLike | Metric, name: str) -> Metric:
     """A report's argument `name` as a metric on the host. Plain losses become their mean."""
     if isinstance(losses, Metric):
         return losses._on_host(name)
-    return Mean(MEAN_LOSS, "same", as_rows(losses, name))
+    return Mean(as_rows(losses, name), name=MEAN_LOSS, _link_name="same")
 
 
 def _decisions(

@@ -7,6 +7,7 @@ moves to each row. Worst cases, intervals and slices are all built on those two.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Annotated, Any, Self, dataclass_transform
 
@@ -34,7 +35,7 @@ Linearised = tuple[HostOrDevice, HostOrDevice]
 """A risk, and each row's influence on it."""
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, eq_default=False)
 @pytree_dataclass
 class Metric:
     """A model's predictions on some rows, and a way to score them under any weights.
@@ -51,6 +52,7 @@ class Metric:
         ('F1', True)
     """
 
+    _: dataclasses.KW_ONLY
     name: str = static()
     _link_name: str = static()
 
