@@ -218,6 +218,7 @@ def test_the_stored_format():
         "rows mean limit breaking_gamma curve group_curve gamma groups heaviest_rows warnings"
     )
     added = "ball clusters columns shuffled_group_risk shift_in feature_curve slices certificate"
+    added += " metric higher_is_better"
     assert list(report.to_dict()) == [*released.split(), *added.split()]
     assert list(stored) == ["format_version", *report.to_dict()] and stored["format_version"] == 1
     assert [stored[name] for name in released.split()[:4]] == [4, 1.5, "Infinity", "Infinity"]
@@ -244,7 +245,7 @@ def test_the_stored_fields_are_those_that_the_manual_lists():
     stored = json.loads(wg.audit(losses, gammas=[0.1], limit=1, **options).to_json())
     pair = json.loads(wg.compare_models({"a": losses, "b": site}, gammas=[0.1]).to_json())
     curve, interval = "gamma risk beta status", "gamma risk low high"
-    group = "labels rows mean share worst_share lift"
+    group, named = "labels rows mean share worst_share lift", "metric higher_is_better"
     for record, fields in [
         (stored["curve"], f"{curve} low high effective_rows"),
         (stored["group_curve"], curve),
@@ -255,7 +256,7 @@ def test_the_stored_fields_are_those_that_the_manual_lists():
         (stored["feature_curve"], interval),
         (stored["slices"][0], "description rows share mean low high"),
         (stored["certificate"], "loss_range level gamma risk breaking_gamma"),
-        (pair, "format_version rows ball clusters means curves differences warnings"),
+        (pair, f"format_version rows ball clusters means curves differences warnings {named}"),
         (pair["curves"]["a"], f"{curve} low high effective_rows"),
         (pair["differences"][0], f"a b {interval} crossings"),
     ]:

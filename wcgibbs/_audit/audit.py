@@ -12,22 +12,26 @@ from wcgibbs._audit.certificate import as_loss_range, certify
 from wcgibbs._audit.features import as_feature
 from wcgibbs._audit.findings import AuditCurve, Row
 from wcgibbs._audit.groups import with_groups
+from wcgibbs._audit.metric_sample import sample_of
+from wcgibbs._audit.own_units import in_own_units, range_of_losses
 from wcgibbs._audit.result import Audit
-from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.shift import FOLDS, with_shift_in
 from wcgibbs._audit.units import units_of
-from wcgibbs._inputs.arrays import ArrayLike, Key, Labels, as_rows, host_generator
+from wcgibbs._inputs.arrays import ArrayLike, Key, Labels, host_generator
 from wcgibbs._inputs.extras import import_extra
 from wcgibbs._inputs.frames import index_warnings
 from wcgibbs._report.progress import progress_bar
 from wcgibbs.balls import Ball
+from wcgibbs.metrics import Metric
+from wcgibbs.metrics._builders import as_metric
+from wcgibbs.metrics._ratios import Mean
 
 _USUAL_GAMMA = 0.1  # Without a limit, rows and groups are described at the radius nearest to this.
 _HEAVIEST_ROWS = 10
 
 
 def audit(
-    losses: Annotated[ArrayLike, "n"],
+    losses: Annotated[ArrayLike, "n"] | Metric,
     *,
     gammas: Annotated[ArrayLike, "radii"] | None = None,
     limit: float | None = None,
@@ -40,7 +44,7 @@ def audit(
     progress: bool | None = None,
     loss_range: Annotated[ArrayLike, "2"] | None = None,
 ) -> Audit:
-    r"""How bad the mean loss can get as the data shifts, and who would bear it.
+    r"""How bad a mean loss or a metric can get as the data shifts, and who would bear it.
 
     With $p$ the rows' shares, it reports at each radius $\gamma$
 
@@ -49,9 +53,11 @@ def audit(
     It runs on the host's CPU, and in float64 whether or not JAX has that enabled.
 
     Args:
-        losses: One finite loss for each held-out row, from any framework.
+        losses: One finite loss for each held-out row, from any framework. Or one of
+            `wcgibbs.metrics`, and the report is then in its units.
         gammas: The radii to report; 0.001 to 1 by default.
-        limit: A risk that must not be passed. The report then leads with the gamma that reaches it.
+        limit: The worst value that is acceptable: a ceiling on a loss, or a floor on a score such
+            as F1. The report then leads with a verdict, and the gamma that reaches the limit.
         by: Column names, each mapped to one label for each row; or a frame or a named column of
             pandas, Polars or PyArrow. Each combination of labels is a group. Labels are of any
             type, and missing is a label of its own. Rows are matched by position, with a warning
@@ -67,7 +73,8 @@ def audit(
         progress: Whether to show a bar; by default on long work in a terminal or notebook.
         loss_range: The least and the largest loss that can occur, such as `(0, 1)`. The report adds
             a certificate, as from `bounds.worst_case_risk`. It is refused with unequal `weights`,
-            with rows that share a `cluster`, and for `WithinGroups` and `Moments`.
+            with rows that share a `cluster`, and for `WithinGroups` and `Moments`. Among the
+            metrics, `accuracy` takes `(0, 1)` and `rmse` the range of the absolute error.
 
     Returns:
         A report that prints as text, and can be stored as JSON or HTML.
@@ -85,12 +92,15 @@ def audit(
         | {f"by[{name!r}]": column for name, column in by.items()}
         | {f"shift_in[{name!r}]": column for name, column in shift_in.items()}
     )
-    losses = as_rows(losses, "losses")
-    gammas, limit = arguments.as_report_gammas(gammas, len(losses)), arguments.as_limit(limit)
-    live, weights = arguments.as_weights(weights, len(losses))
-    kept, ball = arguments.live_losses(losses, "losses", live), arguments.live_ball(ball, live)
-    clusters = arguments.as_clusters(cluster, live)
-    ends = as_loss_range(loss_range, losses, live, weights, clusters, ball)
+    metric = as_metric(losses, "losses")
+    gammas, limit = arguments.as_report_gammas(gammas, metric._size), arguments.as_limit(limit)
+    most_risk = None if limit is None else float(metric._link.risk(limit))
+    live, weights = arguments.as_weights(weights, metric._size)
+    ball = arguments.live_ball(ball, live)
+    sample = sample_of(metric, "losses", live, weights, ball)
+    losses = metric.losses if isinstance(metric, Mean) else _spread(sample.row_losses, live)
+    kept, clusters = losses[live], arguments.as_clusters(cluster, live)
+    ends = as_loss_range(range_of_losses(loss_range, metric), losses, live, weights, clusters, ball)
     for sentence in warnings:
         warn(sentence, stacklevel=2)
     # The progress bar counts columns, radii and folds.
@@ -106,7 +116,6 @@ def audit(
             features.append(as_feature(name, column, live, warnings))
             bar.update()
         generator = host_generator(key)
-        sample = Sample(kept, weights, ball, arguments.unseen_loss(losses, "losses", live, ball))
         units = units_of(kept, weights, clusters, generator)
         counts = bootstrap.draw_counts(units, generator)
         # With separate generators, adding `by` changes no figure of `shift_in`, nor the reverse.
@@ -114,16 +123,15 @@ def audit(
         bar.update()
 
         found = bootstrap.estimate(sample, gammas, units, counts, bar.update)
-        breaking = None if limit is None else sample.breaking_gamma(limit)
+        breaking = None if most_risk is None else sample.breaking_gamma(most_risk)
         focus = _focus(found.curve, breaking)
         at_focus = sample.worst_case(focus)
         if np.isnan(at_focus.risk):  # The ball is on the edge of being empty at that radius.
             at_focus = sample.worst_case(focus := _focus(found.curve, None))
-        worst = np.zeros(len(losses))
-        worst[live] = sample.row_weights(at_focus)
+        worst = _spread(sample.row_weights(at_focus), live)
         if not sample.masses[-1]:  # The largest loss is that of an unseen row.
             worst[losses.argmax()] = at_focus.masses[-1]
-        warnings += caveats.about_curve(sample, found, units, (focus, at_focus))
+        warnings += caveats.about_curve(metric, sample, found, units, focus)
         report = Audit(
             rows=len(kept),
             mean=sample.mean,
@@ -135,10 +143,14 @@ def audit(
             groups=[],
             heaviest_rows=_heaviest_rows(losses, worst),
             weights=worst,
-            warnings=warnings + caveats.about_units(units, found.exact),
+            warnings=warnings
+            + caveats.about_units(units, found.exact)
+            + caveats.about_metric(metric),
             ball=ball._name,
             clusters=units.num_clusters,
-            certificate=None if ends is None else certify(kept, ends, ball, gammas, limit),
+            certificate=None if ends is None else certify(kept, ends, ball, gammas, most_risk),
+            metric=metric.name,
+            higher_is_better=metric.higher_is_better,
         )
         bar.update()
         if columns:
@@ -146,7 +158,14 @@ def audit(
             bar.update(len(columns))
         if features:
             report = with_shift_in(report, features, sample, units, live, for_features, bar.update)
-    return report
+    return in_own_units(report, metric._link)
+
+
+def _spread(values: np.ndarray, live: np.ndarray) -> np.ndarray:
+    """Puts the live rows' values in their places among all the rows. The others get 0."""
+    everywhere = np.zeros(len(live))
+    everywhere[live] = values
+    return everywhere
 
 
 def _focus(curve: AuditCurve, breaking: float | None) -> float:

@@ -7,6 +7,8 @@ import numpy as np
 
 from wcgibbs._audit.findings import AuditCurve
 from wcgibbs._audit.intervals import Noise, percentile_margins, rate_interval, two_outcomes
+from wcgibbs._audit.metric_intervals import ends_from_counts, unseen_risk
+from wcgibbs._audit.metric_sample import MetricSample
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.solver import SMALL, Solver
 from wcgibbs._audit.units import Units
@@ -22,6 +24,7 @@ class Estimate(NamedTuple):
     curve: AuditCurve
     noise: Noise
     exact: bool  # Whether the intervals come from a count of errors, and not from the bootstrap.
+    effective_counted: np.ndarray  # The effective rows, among those that the metric rests on.
 
 
 def draw_counts(units: Units, generator: np.random.Generator) -> np.ndarray:
@@ -42,17 +45,20 @@ def estimate(
 
     Pass `paired` if the noise is needed for a comparison with another model on the same `counts`.
     """
-    ends = _ends_from_error_count(sample, gammas, units)
+    if isinstance(sample, MetricSample):
+        ends = ends_from_counts(sample, gammas, units)
+    else:
+        ends = _ends_from_error_count(sample, gammas, units)
     exact = ends is not None
-    noise_at = _first_order_noise if sample.ball._per_row else _bootstrap_noise
-    resample = None if exact and not paired else noise_at(sample, units, counts)
+    resample = None if exact and not paired else _noise(sample, units, counts)
     found = []
     for gamma in gammas:
         worst = sample.worst_case(gamma)
         parts = resample(gamma) if resample else (0, 0, 0)
-        found.append((worst.risk, worst.beta, worst.status, sample.effective_rows(worst), *parts))
+        sizes = sample.effective_rows(worst), sample.effective_counted(worst)
+        found.append((worst.risk, worst.beta, worst.status, *sizes, *parts))
         tick()
-    risk, beta, status, effective, *noises = map(np.array, zip(*found, strict=True))
+    risk, beta, status, effective, counted, *noises = map(np.array, zip(*found, strict=True))
     if (status == Status.INFEASIBLE).all():
         least = sample.least_feasible_gamma()
         remedy = f"use gammas above {least:.4g}" if least < np.inf else "no shift meets its targets"
@@ -60,9 +66,30 @@ def estimate(
     noise = Noise(*(sample.scale * x.T for x in noises))
     if ends is None:
         ends = risk + percentile_margins(noise, units)
-        ends[0] = np.maximum(ends[0], sample.as_loss(sample.extremes[0]))
-    low, high = np.where(np.isnan(risk), np.nan, [np.minimum(ends[0], risk), ends[1]])
-    return Estimate(AuditCurve(gammas, risk, beta, status, low, high, effective), noise, exact)  # type: ignore[arg-type]
+        ends[0] = np.maximum(ends[0], sample.range[0])
+        if isinstance(sample, MetricSample):
+            ends[0] = np.where(risk == np.inf, sample.mean, ends[0])
+            ends[1] = np.clip(ends[1], unseen_risk(sample, gammas, units), sample.range[1])
+    low, high = np.where(
+        np.isnan(risk), np.nan, [np.minimum(ends[0], risk), np.maximum(ends[1], risk)]
+    )
+    curve = AuditCurve(gammas, risk, beta, status, low, high, effective)  # type: ignore[arg-type]
+    return Estimate(curve, noise, exact, counted)
+
+
+def _noise(sample: Sample, units: Units, counts: np.ndarray) -> Callable[[float], Noise]:
+    """Returns a function from a radius to the noise there, in the sample's values."""
+    if not isinstance(sample, MetricSample):
+        noise = _first_order_noise if sample.ball._per_row else _bootstrap_noise
+        return noise(sample, units, counts)
+
+    def at(gamma: float) -> Noise:
+        if (linear := sample.linearised(gamma)) is None:  # The risk is not finite.
+            return Noise(np.zeros(len(counts)), np.zeros(units.bundles), np.zeros(()))
+        found = _noise(linear, units, counts)(gamma)
+        return Noise(*(x * (linear.scale / sample.scale) for x in found))
+
+    return at
 
 
 def _bootstrap_noise(sample: Sample, units: Units, counts: np.ndarray) -> Callable[[float], Noise]:
@@ -98,10 +125,10 @@ def _first_order_noise(
     replicate_masses = counts @ units.totals(sample.shares)
 
     def at(gamma: float) -> Noise:
-        by_row = sample.solver.gradient(gamma)
-        by_bundle = units.totals(by_row)
+        slopes = sample.solver.gradient(gamma) / sample.masses
+        by_bundle = units.totals(sample.shares * slopes[sample.atom_of])
         deviations = counts @ by_bundle / replicate_masses
-        return Noise(deviations, by_bundle, np.ptp(by_row / sample.masses))
+        return Noise(deviations, by_bundle, np.ptp(slopes))
 
     return at
 

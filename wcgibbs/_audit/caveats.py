@@ -5,13 +5,16 @@ import numpy as np
 from wcgibbs._audit.bootstrap import Estimate
 from wcgibbs._audit.findings import Group
 from wcgibbs._audit.intervals import Noise, two_outcomes
+from wcgibbs._audit.metric_sample import MetricSample
 from wcgibbs._audit.sample import Sample
-from wcgibbs._audit.solver import Solved
 from wcgibbs._audit.units import FEW_UNITS, Units
 from wcgibbs._backend.placement import on_cpu_in_float64
 from wcgibbs._core.status import Status
 from wcgibbs._report.blocks import digits_for
 from wcgibbs.balls import Ball
+from wcgibbs.metrics import Metric
+from wcgibbs.metrics._builders import MEAN_LOSS
+from wcgibbs.metrics._ranking import Ranking
 
 _SMALL_GROUP = 10
 # When fewer units than this account for the variance, benchmarks/coverage.py finds poor coverage.
@@ -20,18 +23,18 @@ _UNDERCOVERS = "may cover the truth less than 90% of the time"
 
 
 def about_curve(
-    sample: Sample, found: Estimate, units: Units, focus: tuple[float, Solved] | None = None
+    metric: Metric, sample: Sample, found: Estimate, units: Units, focus: float | None = None
 ) -> list[str]:
-    """Warns about one model's curve, and about `focus`: one more radius and its worst case."""
+    """Warns about one model's curve, and about its worst case at one more radius, `focus`."""
     curve = found.curve
-    table = np.array([curve.gamma, curve.status, curve.effective_rows])
+    table = np.array([curve.gamma, curve.status, found.effective_counted])
     if focus is not None:
-        more = focus[0], focus[1].status, sample.effective_rows(focus[1])
-        table = np.column_stack([table, more])
+        worst = sample.worst_case(focus)
+        table = np.column_stack([table, (focus, worst.status, sample.effective_counted(worst))])
     gammas, status, effective = table
     sentences = []
-    if (status == Status.SATURATED).any():
-        sentences.append(_about_saturation(sample, gammas[status == Status.SATURATED].min()))
+    if (saturated := status == Status.SATURATED).any():
+        sentences.append(_about_saturation(metric, sample, gammas[saturated].min()))
     if (status == Status.INFEASIBLE).any():
         sentences.append(
             f"The {sample.ball._name} ball is empty below gamma = "
@@ -44,28 +47,39 @@ def about_curve(
             "the solver failed on a resample of the rows."
         )
     if not np.ptp(sample.values):
-        return [*sentences, _about_constant_loss(sample, found.exact)]
+        return [*sentences, _about_constant_loss(metric, sample, found.exact)]
     if found.exact:
         return sentences + _about_rare_errors(sample, units)
-    rows = 1 / (sample.shares @ sample.shares)
+    counted = sample.counted(sample.shares)
+    rows = 1 / np.sum((counted / counted.sum()) ** 2)
+    side = "high" if metric.higher_is_better else "low"
     few = (gammas > 0) & (effective < np.clip(rows / 20, 100, 1000))
     first = gammas[few].min(initial=np.inf)
     if few.any():
         sentences.append(
             f"At gamma = {first:.4g} and above, few rows carry the mass "
             f"({effective[gammas == first][0]:,.0f} effective rows or fewer). There the estimate "
-            f"is biased low, and its 95% interval is too narrow: it {_UNDERCOVERS}."
+            f"is biased {side}, and its 95% interval is too narrow: it {_UNDERCOVERS}."
         )
     with on_cpu_in_float64():  # A user's own ball is evaluated to find this out.
         reaches_top = sample.ball._reaches_top
     if reaches_top and two_outcomes(sample.values) is None and gammas.any():
         sentences.append(
             f"The {sample.ball._name} ball can move mass to the largest loss however rare that "
-            "is. Unless the sample holds the largest loss that can occur, the risk is too low, "
-            f"and its 95% intervals {_UNDERCOVERS}."
+            f"is. Unless the sample holds the largest loss that can occur, the result is too "
+            f"{side}, and its 95% intervals {_UNDERCOVERS}."
         )
     radii = np.asarray(curve.gamma)
     return sentences + about_noise(found.noise, radii, units, radii < first)
+
+
+def about_metric(metric: Metric) -> list[str]:
+    if not isinstance(metric, Ranking):
+        return []
+    return [
+        "The worst AUC is a local optimum: the search found no lower one nearby, but one may "
+        "exist. In a shift of any rows, each class keeps its share of the data."
+    ]
 
 
 def about_noise(noise: Noise, gammas: np.ndarray, units: Units, among: np.ndarray) -> list[str]:
@@ -140,12 +154,14 @@ def _listed(gammas: np.ndarray) -> str:
     return ", ".join(f"{gamma:.4g}" for gamma in gammas[:10]) + " and more" * (len(gammas) > 10)
 
 
-def _about_saturation(sample: Sample, gamma: float) -> str:
+def _about_saturation(metric: Metric, sample: Sample, gamma: float) -> str:
     top = sample.as_loss(sample.values.max())
     digits = digits_for(top, sample.scale * np.ptp(sample.values))
     where = f"all the mass is on the largest loss in the sample, {top:.{digits}g}"
     if sample.ball._per_row:
         where = "the mass is on the largest losses that its constraints allow"
+    if metric.name != MEAN_LOSS:
+        where = "only the worst rows of the sample still count"
     return (
         f"The {sample.ball._name} ball is saturated at gamma = {gamma:.4g} and above: {where}, "
         "and the data can show nothing worse."
@@ -153,13 +169,14 @@ def _about_saturation(sample: Sample, gamma: float) -> str:
 
 
 def _about_rare_errors(sample: Sample, units: Units) -> list[str]:
-    count = units.count(sample.atom_of == sample.masses.argmin())
+    ignored = np.bincount(sample.atom_of, ~sample.searched, len(sample.masses)) > 0
+    count = units.count(sample.atom_of == np.where(ignored, np.inf, sample.masses).argmin())
     if units.clusters is not None and count < 2 * _HANDFUL:
         return [
             f"The rarer of the two losses occurs in only {count} of the clusters, too few to show "
             f"how it is spread over them, so the 95% intervals {_UNDERCOVERS}."
         ]
-    if count < _HANDFUL and list(sample.as_loss(sample.values)) != [0, 1]:
+    if count < _HANDFUL and sample.range != (0, 1):
         return [
             f"The loss has only two values here, one in only {count} of the rows. If it can take "
             f"others, the 95% intervals {_UNDERCOVERS}."
@@ -167,7 +184,13 @@ def _about_rare_errors(sample: Sample, units: Units) -> list[str]:
     return []
 
 
-def _about_constant_loss(sample: Sample, exact: bool) -> str:
+def _about_constant_loss(metric: Metric, sample: Sample, exact: bool) -> str:
+    if isinstance(sample, MetricSample) or metric.higher_is_better:
+        allowed = "allow for errors or successes that are too rare to show in this many rows"
+        return (
+            f"No reweighting of these rows changes the {metric.name}. The intervals "
+            f"{allowed if exact else _UNDERCOVERS}."
+        )
     if not exact:
         return f"Every loss is the same, so nothing shows its spread: the intervals {_UNDERCOVERS}."
     return (

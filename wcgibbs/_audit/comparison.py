@@ -12,7 +12,9 @@ import numpy as np
 
 from wcgibbs._audit import arguments, bootstrap, caveats, formats
 from wcgibbs._audit.findings import AuditCurve, IntervalCurve
-from wcgibbs._audit.intervals import effective_trials, percentile_margins, unseen_rate
+from wcgibbs._audit.intervals import Noise, effective_trials, percentile_margins, unseen_rate
+from wcgibbs._audit.metric_sample import sample_of
+from wcgibbs._audit.own_units import converted
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.units import FEW_UNITS, Units, units_of
 from wcgibbs._inputs.arrays import (
@@ -20,7 +22,6 @@ from wcgibbs._inputs.arrays import (
     Key,
     Labels,
     SupportsArray,
-    as_rows,
     host_generator,
     require_shape,
     require_within,
@@ -30,6 +31,9 @@ from wcgibbs._inputs.labels import show
 from wcgibbs._report.blocks import Report, Table, digits_for
 from wcgibbs._report.progress import progress_bar
 from wcgibbs.balls import Ball
+from wcgibbs.metrics import Metric
+from wcgibbs.metrics._builders import MEAN_LOSS, as_metric
+from wcgibbs.metrics._links import Link
 
 _MOST_MODELS = 100
 _SCAN = np.append(0, np.geomspace(1e-3, 1, 13))  # Where to seek crossings, over the largest gamma.
@@ -55,9 +59,11 @@ class ModelComparison(Report):
         rows: How many rows have weight.
         ball: The name of the ball.
         clusters: How many clusters there are, or None without `cluster`.
-        means: Each model's mean loss, by name.
+        means: Each model's mean loss or metric, by name.
         curves: Each model's curve, by name, with the fields of an audit's `curve`.
         warnings: Sentences that say where the figures may mislead.
+        metric: The metric's name. Every mean, risk and difference is in its units.
+        higher_is_better: Whether the metric is a score, whose worst case is its lowest value.
     """
 
     rows: int
@@ -67,6 +73,8 @@ class ModelComparison(Report):
     curves: dict[Hashable, AuditCurve]
     warnings: list[str]
     _pairs: dict[tuple[Hashable, Hashable], Pair]
+    metric: str = MEAN_LOSS
+    higher_is_better: bool = False
 
     def difference(self, a: Hashable, b: Hashable) -> IntervalCurve:
         """The worst-case risk of `a` minus that of `b`, with paired 95% intervals.
@@ -140,7 +148,13 @@ class ModelComparison(Report):
         fields = {
             name: vars(self)[name] for name in ("rows", "ball", "clusters", "means", "curves")
         }
-        return fields | {"differences": differences, "warnings": self.warnings}
+        later = {name: vars(self)[name] for name in ("warnings", "metric", "higher_is_better")}
+        return fields | {"differences": differences} | later
+
+    @property
+    def _best(self) -> Hashable:
+        """The model that does best on the rows as they are."""
+        return (max if self.higher_is_better else min)(self.means, key=self.means.__getitem__)
 
     def _pair(self, a: Hashable, b: Hashable) -> Pair:
         for name in (a, b):
@@ -157,7 +171,7 @@ class ModelComparison(Report):
         )
 
     def _blocks(self) -> list[str | Table]:
-        best = min(self.means, key=self.means.__getitem__)
+        best = self._best
         others = [name for name in self.means if name != best]
         risks = np.array([curve.risk for curve in self.curves.values()])
         digits = digits_for(self.means[best], np.nanmax(abs(risks - self.means[best])))
@@ -179,9 +193,16 @@ class ModelComparison(Report):
 
     def _verdict(self, a: Hashable, b: Hashable) -> str:
         curve, crossings = self._pair(a, b)
-        wins = [(a, b, curve.high < 0), (b, a, curve.low > 0)]
+        lower, higher = curve.high < 0, curve.low > 0
+        wins = (
+            [(a, b, higher), (b, a, lower)]
+            if self.higher_is_better
+            else [(a, b, lower), (b, a, higher)]
+        )
+        what = "risk" if self.metric == MEAN_LOSS else show(self.metric)
+        better = f"{'higher' if self.higher_is_better else 'lower'} worst-case {what}"
         sentences = [
-            f"{show(winner)} has a clearly lower worst-case risk than {show(loser)} "
+            f"{show(winner)} has a clearly {better} than {show(loser)} "
             f"{_radii_text(curve.gamma, clear)}."
             for winner, loser, clear in wins
             if clear.any()
@@ -203,7 +224,7 @@ def _radii_text(gammas: np.ndarray, flags: np.ndarray) -> str:
 
 
 def compare_models(
-    losses: Mapping[str, Annotated[ArrayLike, "n"]] | SupportsArray,
+    losses: Mapping[str, Annotated[ArrayLike, "n"] | Metric] | SupportsArray,
     *,
     gammas: Annotated[ArrayLike, "radii"] | None = None,
     ball: Ball | None = None,
@@ -222,7 +243,8 @@ def compare_models(
     than the models' own intervals. It runs on the host.
 
     Args:
-        losses: Each model's name mapped to its losses on the same rows, or a frame of them.
+        losses: Each model's name mapped to its losses on the same rows, or a frame of them. Or
+            each name mapped to the same one of `wcgibbs.metrics`, for that model.
         gammas: The radii to report; 0.001 to 1 by default.
         ball: One of `wcgibbs.balls`; KL by default.
         weights: Sampling weights, as for `audit`.
@@ -251,19 +273,24 @@ def compare_models(
         {titles[name]: column for name, column in given.items()}
         | {"weights": weights, "cluster": cluster}
     )
-    given = {name: as_rows(column, titles[name]) for name, column in given.items()}
-    size = len(next(iter(given.values())))
-    live, weights = arguments.as_weights(weights, size)
-    gammas, ball = arguments.as_report_gammas(gammas, size), arguments.live_ball(ball, live)
-    unseen = {}
-    for name, column in given.items():
-        require_shape(column, (size,), titles[name], "since every model is scored on the same rows")
-        given[name] = arguments.live_losses(column, titles[name], live)
-        unseen[name] = arguments.unseen_loss(column, titles[name], live, ball)
+    metrics = {name: as_metric(column, titles[name]) for name, column in given.items()}
+    metric = next(iter(metrics.values()))
+    live, weights = arguments.as_weights(weights, metric._size)
+    gammas, ball = arguments.as_report_gammas(gammas, metric._size), arguments.live_ball(ball, live)
+    samples = {}
+    for name, own in metrics.items():
+        why = "since every model is scored on the same rows"
+        require_shape(own._marked, (metric._size,), titles[name], why)
+        if (own.name, own._link) != (metric.name, metric._link):
+            raise ValueError(
+                f"every model must have the same metric; {titles[name]} has {own.name}, and the "
+                f"first has {metric.name}"
+            )
+        samples[name] = sample_of(own, titles[name], live, weights, ball)
     generator = host_generator(key)
     clusters = arguments.as_clusters(cluster, live)
     # The sum only sets the order in which rows are dealt. It is scaled so that it cannot overflow.
-    total: Any = sum(x / 128 for x in given.values())
+    total: Any = sum(x.row_losses / 128 for x in samples.values())
     units = units_of(total, weights, clusters, generator)
     counts = bootstrap.draw_counts(units, generator)
     radii = np.union1d(gammas, _SCAN * gammas.max())
@@ -274,14 +301,16 @@ def compare_models(
     pairs: dict[tuple[Hashable, Hashable], Pair] = {}
     steps = len(given) * (len(gammas) + 1) + len(given) * (len(given) - 1) // 2
     with progress_bar(progress, "compare", steps) as bar:
-        for name, column in given.items():
-            sample = Sample(column, weights, ball, unseen[name])
+        for name, sample in samples.items():
             found = bootstrap.estimate(sample, gammas, units, counts, bar.update, paired=True)
-            models[name] = _Model(sample, found, np.asarray(sample.curve(radii).risk))
-            warnings += [f"{show(name)}: {x}" for x in caveats.about_curve(sample, found, units)]
+            scanned = np.asarray(sample.curve(radii).risk)
+            models[name] = _Model(sample, _in_own_units(found, metric._link), scanned)
+            notes = caveats.about_curve(metric, sample, found, units)
+            warnings += [f"{show(name)}: {x}" for x in notes]
             bar.update()
         for (a, first), (b, second) in itertools.combinations(models.items(), 2):
-            difference, notes = _difference(first, second, given[a] != given[b], units)
+            differ = metrics[a]._differs(metrics[b])[live]
+            difference, notes = _difference(first, second, differ, units, metric._link)
             pairs[a, b] = Pair(difference, _crossings(first, second, radii))
             warnings += [f"{show(a)} less {show(b)}: {x}" for x in notes]
             bar.update()
@@ -289,15 +318,27 @@ def compare_models(
         len(weights),
         ball._name,
         units.num_clusters,
-        {name: model.sample.mean for name, model in models.items()},
+        {name: metric._link.value(model.sample.mean) for name, model in models.items()},
         {name: model.estimate.curve for name, model in models.items()},
-        warnings + caveats.about_units(units, False),
+        warnings + caveats.about_units(units, False) + caveats.about_metric(metric),
         pairs,
+        metric.name,
+        metric.higher_is_better,
     )
 
 
+def _in_own_units(found: bootstrap.Estimate, link: Link) -> bootstrap.Estimate:
+    """Converts the curve, and its noise to first order."""
+    with np.errstate(divide="ignore"):
+        slope = np.nan_to_num(link.slope(np.asarray(found.curve.risk)), posinf=0)
+    deviations, influence, sensitivity = found.noise
+    noise = Noise(deviations * slope, influence * slope, sensitivity * abs(slope))
+    return found._replace(curve=converted(found.curve, link), noise=noise)
+
+
+@np.errstate(invalid="ignore")  # Two ratios may both be infinite.
 def _difference(
-    first: _Model, second: _Model, differ: np.ndarray, units: Units
+    first: _Model, second: _Model, differ: np.ndarray, units: Units, link: Link
 ) -> tuple[IntervalCurve, list[str]]:
     """The paired difference of two models' risks, and the warnings on its intervals.
 
@@ -315,7 +356,7 @@ def _difference(
     if disagreements < FEW_UNITS and (exact or disagreements < units.bundles / 2):
         rate = unseen_rate(effective_trials(differ, first.sample.shares, units))
         # A saturated risk has no sensitivity in this sample, but the population's may have.
-        spread = max(x.sample.scale * np.ptp(x.sample.extremes) for x in (first, second))
+        spread = max(_spread(x.sample, link) for x in (first, second))
         margins = np.hypot(margins, rate * np.maximum(noise.sensitivity, spread))
         warnings += caveats.about_disagreements(disagreements, units, exact)
     # Where a model makes few errors, the models' own intervals are combined as if independent.
@@ -328,13 +369,21 @@ def _difference(
     return IntervalCurve(gammas, risk, risk - below, risk + above), warnings
 
 
+def _spread(sample: Sample, link: Link) -> float:
+    """How fast the metric changes as mass moves from the best row to the worst, at radius 0."""
+    spread = sample.scale * np.ptp(sample.extremes)
+    return spread * abs(link.slope(sample.mean)) if spread else 0.0
+
+
 def _crossings(a: _Model, b: _Model, radii: np.ndarray) -> list[float]:
     """Finds a root of the difference between each two neighbouring radii where its sign changes."""
     from scipy.optimize import brentq
 
-    gaps = a.scanned - b.scanned
-    spread = max(abs(model.scanned[-1] - model.sample.mean) for model in (a, b))
-    apart = abs(gaps) > 1e-8 * spread + 8 * np.spacing(abs(a.scanned))  # Near ties have no sign.
+    finite = np.isfinite(a.scanned) & np.isfinite(b.scanned)
+    radii, first, second = radii[finite], a.scanned[finite], b.scanned[finite]
+    gaps = first - second
+    spread = max(abs(x.scanned[finite] - x.sample.mean).max(initial=0) for x in (a, b))
+    apart = abs(gaps) > 1e-8 * spread + 8 * np.spacing(abs(first))  # Near ties have no sign.
     radii, signs = radii[apart], np.sign(gaps[apart])
 
     def gap(gamma: float) -> float:

@@ -61,7 +61,7 @@ class Group:
     Attributes:
         labels: Each column's name, mapped to the group's label; None is missing.
         rows: How many rows it has.
-        mean: Their mean loss.
+        mean: Their mean loss, or their own value of the metric; NaN where that is not defined.
         share: Their share of the weight.
         worst_share: Their share of the worst case, at the audit's `gamma`.
         lift: `worst_share / share`.
@@ -93,7 +93,8 @@ class Row:
 
     Attributes:
         row: Its position in the losses, from 0.
-        loss: Its loss.
+        loss: Its loss. For accuracy that is 1 for an error, and for RMSE the squared error. For
+            other metrics it is a first-order measure of how much the row worsens the metric.
         worst_share: Its share of the worst case, at the audit's `gamma`.
     """
 
@@ -109,7 +110,7 @@ class ColumnSummary:
     Attributes:
         name: The column's name.
         groups: How many labels it has.
-        worst: Its `Group` of largest mean loss among those of 30 rows or more, or None.
+        worst: Its `Group` of worst `mean` among those of 30 rows or more, or None.
         risk: The worst-case risk at the audit's `gamma` if only this column's mix shifts. Groups of
             under 30 rows are merged. It is None for a ball that has an entry for each row.
         shuffled_risk: The same with the labels shuffled, which shows what noise alone gives.
@@ -124,14 +125,15 @@ class ColumnSummary:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slice:
-    """Rows that meet a few conditions, and whose mean loss is above that of the other rows.
+    """Rows that meet a few conditions, and on which the model does worse than on the other rows.
 
     Attributes:
         description: The conditions, such as `age > 45 and site = north`.
         mask: One flag for each row of the input: whether it meets them and has weight.
         rows: How many rows do.
         share: Their share of the weight.
-        mean: Their mean loss, estimated on held-out rows so that the search does not inflate it.
+        mean: Their mean loss, or their own value of the metric. It is estimated on held-out rows,
+            so that the search does not make it look worse.
         low: The lower end of its 95% interval.
         high: The upper end.
     """

@@ -1,8 +1,8 @@
 """The groups of an audit: each `by` column alone, and every combination of them that occurs."""
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,20 +15,9 @@ from wcgibbs._inputs.labels import Coded, cross
 from wcgibbs._inputs.ordered import ordered_label_warnings
 from wcgibbs._worst_case.solutions import RiskCurve
 
+_LEAST_COUNTED = 10  # A worst group needs this many rows that count, such as positives for recall.
 _LEAST_SHUFFLES, _MOST_SHUFFLES = 2, 20
 _SHUFFLED_ROWS = 10**6  # Between those limits, this many rows are shuffled in all.
-
-
-class _Means(NamedTuple):
-    """The mean value and the share of the weight, for each row or for each group of rows."""
-
-    values: np.ndarray
-    shares: np.ndarray
-
-    def pooled(self, codes: np.ndarray) -> "_Means":
-        """Merges the entries that have the same code."""
-        totals = np.bincount(codes, self.shares)
-        return _Means(np.bincount(codes, self.shares / totals[codes] * self.values), totals)
 
 
 def with_groups(
@@ -40,31 +29,30 @@ def with_groups(
     generator: np.random.Generator,
 ) -> Audit:
     """Adds to a report all that it says about the `by` columns."""
-    rows, worst = _Means(sample.row_values, sample.shares), report.weights[live]
+    worst, counts = report.weights[live], sample.counted(sample.shares) > 0
 
     def groups_of(labels: Iterable[dict[str, Hashable]], codes: np.ndarray) -> list[Group]:
-        (values, shares), worst_shares = rows.pooled(codes), np.bincount(codes, worst)
-        sizes, lifts = np.bincount(codes), worst_shares / shares
-        figures = (x.tolist() for x in (sizes, sample.as_loss(values), shares, worst_shares, lifts))
-        return [Group(*fields) for fields in zip(labels, *figures, strict=True)]
+        sizes, shares, worst_shares = (np.bincount(codes, x) for x in (None, sample.shares, worst))
+        figures = sizes, sample.means_by(codes), shares, worst_shares, worst_shares / shares
+        return [Group(*x) for x in zip(labels, *(x.tolist() for x in figures), strict=True)]
 
-    def curve(means: _Means, radii: Iterable[float]) -> RiskCurve:
-        found = Sample(*means, sample.ball).curve(radii)
-        risk, beta = sample.as_loss(found.risk), sample.scale * found.beta
-        return dataclasses.replace(found, risk=risk, beta=beta)
-
-    def shuffled(codes: np.ndarray) -> list[_Means]:
-        return [rows.pooled(x) for x in _shuffles(codes, units.clusters, generator)]
+    def curves(codes: np.ndarray, radii: Iterable[float]) -> list[RiskCurve]:
+        """The curve for these groups, and then for each shuffle of them."""
+        real_first = itertools.chain([codes], _shuffles(codes, units.clusters, generator))
+        return [sample.curve_by(x, radii) for x in real_first]
 
     can_pool, summaries = not sample.ball._per_row, []
     for name, column in columns.items():
         alone = groups_of(({name: label} for label in column.labels), column.codes)
-        large = (group for group in alone if group.rows >= LEAST_GROUP)
+        large = (
+            group
+            for group, counted in zip(alone, np.bincount(column.codes, counts), strict=True)
+            if group.rows >= LEAST_GROUP and counted >= _LEAST_COUNTED and not np.isnan(group.mean)
+        )
         top, risk, noise = max(large, key=lambda group: group.mean, default=None), None, None
         if can_pool:
             merged = _merge_small(np.array([group.rows for group in alone]))[column.codes]
-            real_first = rows.pooled(merged), *shuffled(merged)
-            risk, *risks = (float(curve(x, [report.gamma]).risk[0]) for x in real_first)
+            risk, *risks = (float(x.risk[0]) for x in curves(merged, [report.gamma]))
             noise = float(np.mean(risks))
         summaries.append(ColumnSummary(name, len(alone), top, risk, noise))
 
@@ -76,7 +64,7 @@ def with_groups(
     report = dataclasses.replace(report, groups=groups, columns=summaries, warnings=warnings)
     if not can_pool:
         return report
-    real, *chance = (curve(x, report.curve.gamma) for x in (rows.pooled(codes), *shuffled(codes)))
+    real, *chance = curves(codes, report.curve.gamma)
     shuffled_risk = np.mean([x.risk for x in chance], 0)
     return dataclasses.replace(report, group_curve=real, shuffled_group_risk=shuffled_risk)
 

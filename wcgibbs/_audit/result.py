@@ -33,7 +33,7 @@ class Audit(Report):
 
     Attributes:
         rows: How many rows have weight.
-        mean: The mean loss.
+        mean: The mean loss, or the value of the metric that was audited.
         limit: The risk that must not be passed, or None.
         breaking_gamma: The least gamma at which the worst-case risk reaches `limit`, or None.
         curve: The worst-case risk at each radius, with its 95% interval.
@@ -52,6 +52,9 @@ class Audit(Report):
         feature_curve: The risk when only those columns shift; None without them.
         slices: Each `Slice` of those columns that held-out rows confirm, the clearest first.
         certificate: Bounds on the population's worst-case risk; None without `loss_range`.
+        metric: The metric's name. `mean`, `limit` and every risk are in its units.
+        higher_is_better: Whether the metric is a score. Its worst case is then its lowest value,
+            and `limit` is a floor.
 
     Examples:
         >>> import wcgibbs as wg
@@ -79,6 +82,8 @@ class Audit(Report):
     feature_curve: IntervalCurve | None = None
     slices: list[Slice] = dataclasses.field(default_factory=list)
     certificate: CertifiedCurve | None = None
+    metric: str = "mean loss"
+    higher_is_better: bool = False
 
     @property
     def large_groups(self) -> list[Group]:

@@ -15,7 +15,6 @@ import numpy as np
 from wcgibbs._audit import caveats
 from wcgibbs._audit.features import MISSING, Feature
 from wcgibbs._audit.findings import AuditCurve, IntervalCurve
-from wcgibbs._audit.intervals import mean_interval
 from wcgibbs._audit.result import Audit
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.slices import find_slices
@@ -73,18 +72,21 @@ def _feature_curve(
         folds.append((held_out, Sample(predict(held_out), sample.shares[held_out], sample.ball)))
         tick()
 
+    def effective(weights: np.ndarray) -> float:
+        counted = sample.counted(weights)
+        return units.subset(slice(None), counted).effective if counted.any() else 0
+
     @functools.cache
-    def measure(gamma: float) -> tuple[float, float, float] | None:
+    def measure(gamma: float) -> list[float] | None:
         """The risk of the shift found at `gamma`, and its interval; None if few rows carry it."""
         # The ball is convex, so it holds this mixture of the folds' worst cases.
         weights = np.empty(len(losses))
         for rows, predicted in folds:
             worst = predicted.row_weights(predicted.worst_case(gamma))
             weights[rows] = worst * sample.shares[rows].sum()
-        shifted = units.subset(slice(None), weights)
-        if shifted.effective < min(FEW_UNITS, units.effective / 2):
+        if effective(weights) < min(FEW_UNITS, effective(sample.shares) / 2):
             return None
-        return mean_interval(losses, weights, shifted, sample.extremes)
+        return sample.interval(np.ones(len(weights), bool), weights, units).tolist()
 
     radii, found = np.union1d(0.0, gammas), []
     for gamma in radii:
@@ -93,7 +95,7 @@ def _feature_curve(
         tick()
     # A ball holds every smaller one, so a shift found at one radius counts at all larger radii.
     rising = np.maximum.accumulate(found)[np.searchsorted(radii, gammas)]
-    risk, low, high = sample.as_loss(np.clip(rising.T, *sample.extremes))
+    risk, low, high = rising.T
     too_few = np.array([measure(gamma) is None for gamma in gammas])
     high = np.where(too_few, np.maximum(high, any_row.high), high)
     if not np.ptp(losses):  # Errors that were never seen might depend on these very columns.

@@ -13,7 +13,7 @@ import numpy as np
 
 from wcgibbs._audit.features import MISSING, Feature
 from wcgibbs._audit.findings import Slice
-from wcgibbs._audit.intervals import TAIL, mean_interval
+from wcgibbs._audit.intervals import TAIL
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.units import Units
 from wcgibbs._inputs.labels import show
@@ -48,22 +48,24 @@ def find_slices(
     searching, confirming = fold_of == 0, fold_of % 2 == 1
     measuring = ~searching & ~confirming
     least = max(_LEAST_ROWS, _LEAST_SHARE * len(losses))
-    least_searched = least * searching.mean()
+    least_searched = max(_LEAST_ROWS, _LEAST_SHARE * sample.searched.sum()) * searching.mean()
     unclaimed, slices = np.ones(len(losses), bool), []  # Unclaimed rows are in no earlier slice.
 
-    def interval(rows: np.ndarray, tail: float = TAIL) -> tuple[float, float, float]:
-        their_units = units.subset(rows, shares[rows])
-        return mean_interval(losses[rows], shares[rows], their_units, sample.extremes, tail)
+    counts = sample.counted(shares) > 0
+
+    def interval(rows: np.ndarray, tail: float = TAIL) -> np.ndarray:
+        return sample.interval(rows, shares, units, tail)
 
     def evidence(mask: np.ndarray, rows: np.ndarray) -> float:
         """How far the slice's mean exceeds the rest's among `rows`, in margins of error."""
-        if units.count(rows & mask) < _LEAST_UNITS or mask[rows].all():
+        if units.count(rows & mask & counts) < _LEAST_UNITS or mask[rows].all():
             return 0.0
         (mean, low, _), (rest, _, high) = (interval(rows & x, _FALSE_ALARM) for x in (mask, ~mask))
-        return (mean - rest) / np.hypot(mean - low, high - rest) if mean > rest else 0.0
+        with np.errstate(divide="ignore"):
+            return (mean - rest) / np.hypot(mean - low, high - rest) if mean > rest else 0.0
 
     for _ in range(_MOST_SLICES):
-        rows = np.flatnonzero(searching & unclaimed)
+        rows = np.flatnonzero(searching & unclaimed & sample.searched)
         if len(rows) < 2 * least_searched or not np.ptp(losses[rows]):
             break
         columns = [x._replace(codes=x.codes[rows]) for x in features]
@@ -74,16 +76,17 @@ def find_slices(
         unclaimed = unclaimed & ~mask
         if (
             mask.sum() < least
-            or units.count(mask & measuring) < _LEAST_UNITS
+            or units.count(mask & measuring & counts) < _LEAST_UNITS
             or evidence(mask, confirming & unclaimed_before) <= 1
-            or sample.as_loss(interval(mask & confirming)[0]) <= sample.mean
+            or not interval(mask & confirming)[0] > sample.mean
         ):
             continue
         # A slice that was this clear in the search is confirmed whatever the noise, so the
         # confirming rows are not biased and can help to measure it.
         certain = evidence(mask, searching & unclaimed_before) > _OVERWHELMING
-        found = interval(mask & (~searching if certain else measuring))
-        figures = sample.as_loss(np.clip(found, *sample.extremes)).tolist()
+        figures = interval(mask & (~searching if certain else measuring)).tolist()
+        if np.isnan(figures[0]):
+            continue
         everywhere = np.zeros(len(live), bool)
         everywhere[live] = mask
         text = " and ".join(x.text for x in sorted(conditions, key=lambda x: x.column))

@@ -165,11 +165,25 @@ class Metric:
     @property
     def _missing(self) -> np.ndarray:
         """Flags the rows that lack a label or a prediction."""
-        return np.isnan(jax.tree.leaves(self)[0])
+        return np.isnan(self._marked)
+
+    @property
+    def _marked(self) -> np.ndarray:
+        """A number for each row, which is finite unless the row has a missing or infinite value."""
+        return jax.tree.leaves(self)[0]
+
+    @property
+    def _undefined(self) -> str:
+        """Why the metric may have no value although no row is missing."""
+        return "its denominator is 0"
 
     def _take(self, rows: np.ndarray) -> Self:
         """The metric on the rows that a mask or an array of indices picks."""
         return jax.tree.map(lambda x: x[rows], self)
+
+    def _differs(self, other: Metric) -> np.ndarray:
+        """Flags the rows on which another model, with the same kind of metric, scores otherwise."""
+        return np.any(np.array(jax.tree.leaves(self)) != jax.tree.leaves(other), axis=0)
 
     def _value(self, weights: np.ndarray) -> float:
         """`value` in float64, for weights that are known to be valid."""
@@ -181,6 +195,19 @@ class Metric:
         with np.errstate(all="ignore"):
             risk, influence = self._linearise(weights / weights.sum())
             return np.where(influence == 0, 0, self._link.slope(risk) * influence)
+
+    def _range(self) -> tuple[float, float]:
+        """The least and the largest risk that other rows from the same source could have."""
+        return 0, 1
+
+    def _counted(self, weights: np.ndarray) -> np.ndarray:
+        """Each row's weight in the part of the data that the metric rests on."""
+        return weights
+
+    def _risks_by(self, codes: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """The risk within each group of rows, or NaN where it is not defined."""
+        groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+        return np.array([self._take(x)._linearise(shares[x] / shares[x].sum())[0] for x in groups])
 
     def _kinds(self) -> np.ndarray:
         """A code from 0 for each row. Rows share one if they have the same influence always."""

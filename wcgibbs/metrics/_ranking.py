@@ -55,6 +55,14 @@ class Ranking(Metric):
     def _ceiling(self, live: HostOrDevice) -> HostOrDevice:
         return numpy_for(live).ones(())
 
+    @property
+    def _undefined(self) -> str:
+        return "all the rows have one class"
+
+    def _counted(self, weights: np.ndarray) -> np.ndarray:
+        """The weights of the lighter class."""
+        return min(weights * self.positive, weights * (1 - self.positive), key=np.sum)
+
     def _take(self, rows: np.ndarray) -> Self:
         taken = super()._take(rows)
         return dataclasses.replace(taken, ranks=ranks_of(taken.ranks))

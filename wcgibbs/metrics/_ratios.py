@@ -58,6 +58,18 @@ class Ratio(Metric):
         ratios = xp.where(counted, ratios, xp.where(self.numerators > 0, xp.inf, -xp.inf))
         return xp.where(live, ratios, -xp.inf)
 
+    def _range(self) -> tuple[float, float]:
+        signs = np.sign(self.numerators)
+        return -np.inf if signs.min() < 0 else 0, 0 if signs.max() <= 0 > signs.min() else np.inf
+
+    def _counted(self, weights: np.ndarray) -> np.ndarray:
+        return weights * self.denominators
+
+    def _risks_by(self, codes: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        return np.bincount(codes, shares * self.numerators) / np.bincount(
+            codes, self._counted(shares)
+        )
+
     def _kinds(self) -> np.ndarray:
         return np.unique(self.numerators + 1j * self.denominators, return_inverse=True)[1]
 
@@ -68,6 +80,14 @@ class Ratio(Metric):
 
 class Rate(Ratio):
     """The share of errors among some of the rows. Both of its arrays hold only 0 and 1."""
+
+    @property
+    def _undefined(self) -> str:
+        which = {"precision": "predicted", "recall": "labelled"}
+        return f"no row is {which.get(self.name, 'labelled or predicted')} positive"
+
+    def _range(self) -> tuple[float, float]:
+        return 0, 1
 
     def _kinds(self) -> np.ndarray:
         kinds = (self.numerators + self.denominators).astype(np.intp)

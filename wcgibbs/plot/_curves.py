@@ -107,11 +107,10 @@ def differences(comparison: ModelComparison, ax: Axes | None = None) -> Axes:
         >>> wg.plot.differences(comparison).lines[0].get_label()
         'b less a'
     """
-    means = drawing.expect(comparison, (ModelComparison,)).means
-    best = min(means, key=means.__getitem__)
+    best = drawing.expect(comparison, (ModelComparison,))._best
     ax = drawing.axes(ax, _radius_label(comparison.ball), "difference in worst-case risk")
     radii = np.asarray(comparison.curves[best].gamma)
-    for name in (name for name in means if name != best):
+    for name in (name for name in comparison.means if name != best):
         curve = comparison.difference(name, best)
         label = drawing.literal(f"{drawing.short(name)} less {drawing.short(best)}")
         line = _add_curve(ax, radii, curve.risk, label)
