@@ -293,8 +293,8 @@ def cases() -> Iterator[Case]:
         yield from (case("almost no learning", 100.0), case("some learning", 0.5))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(cases: Callable[[], Iterator[Case]] = cases, description: str | None = __doc__) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     options = parser.parse_args()

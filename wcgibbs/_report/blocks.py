@@ -3,20 +3,29 @@
 import base64
 import functools
 import html
+import itertools
 import math
 import textwrap
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, Self
 
 _WIDTH = 96
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1e21; background: #fff;
   max-width: 66rem; margin: 2rem auto; padding: 0 1rem; }
 h1 { font-size: 1.4rem; }
-h1, p { overflow-wrap: anywhere; }
-h1 + p { font-size: 1.15rem; padding: .8rem 1rem; background: #eef4fa;
-  border-left: 4px solid #1f77b4; }
-.warning { padding: .5rem 1rem; background: #fff7e6; border-left: 4px solid #e69f00; }
+h2 { font-size: 1.15rem; margin: 2rem 0 .5rem; }
+h1, h2, p, li { overflow-wrap: anywhere; }
+p, li { max-width: 50rem; }
+li { margin: .3rem 0; }
+ul { padding-left: 1.3rem; }
+h1 + p, .verdict { font-size: 1.15rem; padding: .8rem 1rem; background: #eef4fa;
+  border-left: 4px solid #1f77b4; max-width: none; }
+.verdict { font-weight: 600; }
+.good { background: #eaf6ee; border-color: #1b7f3b; }
+.doubtful { background: #fff7e6; border-color: #e69f00; }
+.bad { background: #fdeeee; border-color: #c62828; }
+.warning { padding-left: .8rem; border-left: 3px solid #e69f00; font-size: .95rem; }
 .figures { display: grid; gap: 1rem; margin: 1.5rem 0;
   grid-template-columns: repeat(auto-fill, minmax(min(28rem, 100%), 1fr)); }
 figure { margin: 0; break-inside: avoid; }
@@ -25,7 +34,14 @@ img { width: 100%; }
 table { display: block; overflow-x: auto; border-collapse: collapse; margin: .5rem 0 1.5rem;
   font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem .8rem; border-bottom: 1px solid #ddd; }
-th { border-bottom-color: #555; }
+th { border-bottom-color: #555; vertical-align: bottom; }
+@media (max-width: 40rem) {
+  body { margin-top: 1rem; padding: 0 .75rem; }
+  h1 { font-size: 1.15rem; }
+  h1 + p, .verdict { font-size: 1.05rem; }
+  table { font-size: .8rem; }
+  th, td { padding: .25rem .3rem; }
+}
 """
 # This content security policy keeps the page from fetching anything or running any script.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -39,6 +55,29 @@ class Table(NamedTuple):
     align: str
 
 
+class Heading(str):
+    """The title of a section."""
+
+
+class Item(str):
+    """One entry of a list. Neighbouring items make one list."""
+
+
+class Verdict(str):
+    """A report's answer, which a page shows in the colour of its `tone`."""
+
+    tone: str
+
+    def __new__(cls, text: str, tone: Literal["good", "doubtful", "bad", "plain"]) -> Self:
+        verdict = super().__new__(cls, text)
+        verdict.tone = tone
+        return verdict
+
+
+FIGURES = ""
+"""An empty block marks where a page has its plots. With none, they follow the first block."""
+
+
 class Report:
     """The base of results that print as reports. All their text is escaped in HTML."""
 
@@ -47,15 +86,10 @@ class Report:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            _as_text(block)
-            if isinstance(block, Table)
-            else textwrap.fill(block, _WIDTH, break_on_hyphens=False)
-            for block in self._blocks()
-        )
+        return "\n\n".join(filter(None, map(_as_text, _with_lists(self._blocks()))))
 
     def _repr_html_(self) -> str:
-        parts = map(_as_html, self._blocks())
+        parts = filter(None, map(_as_html, _with_lists(self._blocks())))
         # The classes keep a notebook from typesetting a label with dollar signs as mathematics.
         return '<div class="tex2jax_ignore mathjax_ignore">\n' + "\n".join(parts) + "\n</div>"
 
@@ -74,7 +108,7 @@ class Report:
             >>> "<title>March</title>" in report.to_html("March")
             True
         """
-        return _page(title, [_as_html(block) for block in self._blocks()], figures_of(self))
+        return _page(title, [_as_html(x) for x in _with_lists(self._blocks())], figures_of(self))
 
 
 def digits_for(level: float, spread: float) -> int:
@@ -84,18 +118,40 @@ def digits_for(level: float, spread: float) -> int:
     return min(3 + math.ceil(math.log10(abs(level)) - math.log10(spread)), 17)
 
 
-def _as_text(table: Table) -> str:
+def _with_lists(blocks: list[str | Table]) -> Iterator[str | Table | list[str]]:
+    """Gathers each run of items into a list."""
+    for listed, run in itertools.groupby(blocks, lambda block: isinstance(block, Item)):
+        yield from [list(map(str, run))] if listed else run
+
+
+def _as_text(block: str | Table | list[str]) -> str:
+    if isinstance(block, Table):
+        return _as_text_table(block)
+    if isinstance(block, Heading):
+        return f"{block}\n{'-' * min(len(block), _WIDTH)}"
+    fill = functools.partial(textwrap.fill, width=_WIDTH, break_on_hyphens=False)
+    if isinstance(block, list):
+        return "\n".join(fill(f"- {item}", subsequent_indent="  ") for item in block)
+    return fill(block)
+
+
+def _as_text_table(table: Table) -> str:
     lines = [table.header, *table.rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     formats = [f"{side}{width}" for side, width in zip(table.align, widths, strict=True)]
     return "\n".join(("  " + "  ".join(map(format, line, formats))).rstrip() for line in lines)
 
 
-def _as_html(block: str | Table) -> str:
+def _as_html(block: str | Table | list[str]) -> str:
     if isinstance(block, Table):
         return _as_html_table(block)
+    if isinstance(block, list):
+        return "<ul>\n" + "".join(f"<li>{html.escape(item)}</li>\n" for item in block) + "</ul>"
+    if isinstance(block, Heading):
+        return f"<h2>{html.escape(block)}</h2>"
     kind = ' class="warning"' if block.startswith("Warning:") else ""
-    return f"<p{kind}>{html.escape(block)}</p>"
+    kind = f' class="verdict {block.tone}"' if isinstance(block, Verdict) else kind
+    return block and f"<p{kind}>{html.escape(block)}</p>"
 
 
 def _as_html_table(table: Table) -> str:
@@ -122,7 +178,8 @@ def figures_of(report: object) -> list[tuple[str, bytes]]:
 
 
 def _page(title: str, parts: Sequence[str], figures: Sequence[tuple[str, bytes]]) -> str:
-    """Builds a page from `parts`, which are HTML. The figures go after the first part."""
+    """Builds a page from `parts`, which are HTML."""
+    place = parts.index(FIGURES) if FIGURES in parts else 1
     drawn = "\n".join(
         f"<figure><figcaption>{html.escape(caption)}</figcaption>"
         f'<img alt="{html.escape(caption)}" '
@@ -135,9 +192,9 @@ def _page(title: str, parts: Sequence[str], figures: Sequence[tuple[str, bytes]]
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f"<title>{html.escape(title)}</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
         f"<h1>{html.escape(title)}</h1>",
-        *parts[:1],
+        *parts[:place],
         f'<div class="figures">\n{drawn}\n</div>',
-        *parts[1:],
+        *parts[place:],
         "</body>\n</html>\n",
     ]
     # Other characters become HTML entities, so the page is right in any encoding it is saved in.
