@@ -57,6 +57,7 @@ nav:
   - getting-started.md
   - Audit a model:
       - command-line.md
+      - files.md
       - auditing.md
   - Say what may shift:
       - choosing-gamma.md

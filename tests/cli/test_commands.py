@@ -134,6 +134,12 @@ def test_the_two_files_of_a_gap_share_their_spellings(capsys):
         ("--loss error --limit nan", "a number"),
         ("--loss error --ball cube", "chi-square"),
         ("--loss error --json a.csv", "overwrite"),
+        ("--loss error --join b.csv --html b.csv", "overwrite"),
+        ("--loss error --join - --join -", "only one file"),
+        ("--loss error --logits", "needs --label"),
+        ("--loss error --model site", "needs --on"),
+        ("--loss error --on user", "needs --join or --model"),
+        ("--loss error --rows samples", "JSON document"),
         ("--loss error --html absent/r.html", "folder"),
     ],
 )
@@ -143,6 +149,31 @@ def test_flags_that_cannot_work(flags, reason, capsys):
     assert reason in capsys.readouterr().err.splitlines()[-1]
 
 
+RELEASED = {
+    "gap": "accuracy by case clip decimal encoding html json label loss metric no-progress "
+    "no-totals positive prediction progress sheet threshold help",
+}
+RELEASED["audit"] = (
+    f"{RELEASED['gap']} ball categorical cluster gamma limit range require-gamma shift-in weights"
+)
+
+
+@pytest.mark.parametrize("command", RELEASED)
+def test_released_abbreviations_keep_their_meaning(command, capsys):
+    def complaint(flag):
+        """Each flag gets a message that names it: for lack of a value, or for having one."""
+        is_switch = flag.startswith(("--no-", "--pro", "--he"))
+        with pytest.raises(SystemExit, match="2"):
+            main([command, flag + "=x" * is_switch])
+        return capsys.readouterr().err.splitlines()[-1]
+
+    flags = [f"--{name}" for name in RELEASED[command].split()]
+    for flag in flags:
+        for start in (flag[:size] for size in range(3, len(flag))):
+            if sum(other.startswith(start) for other in flags) == 1:
+                assert re.search(f"argument [^:]*{flag}[:/]", complaint(start)), start
+
+
 @pytest.mark.parametrize("start", [["-m", "wcgibbs"], ["wcgibbs"]])
 def test_help_imports_no_library(start, monkeypatch):
     Path("wcgibbs").write_text("from wcgibbs._cli.main import main; main()")  # As pip writes it.
@@ -150,7 +181,7 @@ def test_help_imports_no_library(start, monkeypatch):
     command = [sys.executable, "-X", "importtime", *start, "audit", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert not re.search("jax|numpy|pyarrow", done.stderr)
-    manual = (ROOT / "docs" / "command-line.md").read_text()
+    manual = "".join((ROOT / "docs" / x).read_text() for x in ("command-line.md", "files.md"))
     assert {
         flag for flag in re.findall(r"--[a-z-]*[a-z]", done.stdout) if flag not in manual
     } == set()

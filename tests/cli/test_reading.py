@@ -13,41 +13,16 @@ import xlsxwriter
 from pyarrow import parquet
 from sklearn.metrics import brier_score_loss, log_loss
 
+from tests.cli.files import BY_SITE, CLEAN, LOSSES, SITES, assert_clean, assert_refused, read, save
 from wcgibbs._cli import cells
 from wcgibbs._cli.arguments import parse
-from wcgibbs._cli.inputs import audit_inputs
 from wcgibbs._cli.main import main
 
-LOSSES = [0.125, 1.5, 2.25, 0.75, 3.0, 0.5]
-SITES = ["north", "south", "é, ouest", "north", "south", "north"]
-CLEAN = 'loss,site\n0.125,north\n1.5,south\n2.25,"é, ouest"\n0.75,north\n3,south\n0.5,north\n'
 SEMICOLONS = "loss;site\n0,125;north\n1,5;south\n2,25;é, ouest\n0,75;north\n3;south\n0,5;north\n"
-BY_SITE = "--loss loss --by site"
 BINARY = "--label y --prediction p --metric"
 STRAY_QUOTES = 'l\tnote\n1\t"Why not\n2\tx\n3\t12"\n4\ty\n'
 DATED = "--loss l --shift-in d"
 CLASSES = "cat,dog,eel,best,truth\n.7,.2,.1,cat,cat\n.5,.3,.2,cat,dog\n.1,.1,.8,eel,eel\n"
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def save(content, name="results.csv"):
-    with open(name, "wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-    return name
-
-
-def read(name, flags):
-    return audit_inputs(parse(["audit", name, *flags.split()]))
-
-
-def assert_clean(inputs):
-    assert [x.tolist() for x in inputs.losses.values()] == [LOSSES]
-    assert [x.by_row().tolist() for x in inputs.columns["by"].values()] == [SITES]
-    assert not inputs.warnings
 
 
 SAVED = {
@@ -171,11 +146,7 @@ REFUSED = [
 
 @pytest.mark.parametrize(("content", "flags", "parts"), REFUSED, ids=range(len(REFUSED)))
 def test_bad_input_is_named(content, flags, parts, capsys):
-    assert main(["audit", save(content), *flags.split()]) == 2
-    printed, said = capsys.readouterr()
-    assert not printed and said.rstrip().isprintable()
-    for part in ["results.csv", *parts.split("|")]:
-        assert part in said
+    assert_refused(save(content), flags, f"results.csv|{parts}", capsys)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.xlsx", "a.jsonl", "absent.csv"])

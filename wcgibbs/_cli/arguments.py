@@ -22,9 +22,19 @@ _BALLS = {
 _BALL_NAMES = ", ".join([*_BALLS, "cressie-read:POWER"])
 _COLUMNS: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "COL"}
 _LOSS_USAGE = "(--loss COL ... | --accuracy COL | --label COL --prediction COL ... --metric M)"
-_FILES = "CSV, TSV, Parquet, JSON Lines or xlsx; a.b names a nested field"
+_FILES = (
+    "CSV, TSV, Parquet, JSON, JSON Lines, xlsx, npz or npy, also as .gz or .zst; a folder of "
+    "Parquet files; or - for standard input. a.b names a nested field"
+)
 _STATUS = "Exit status: 0; 1 if the limit is reached within --require-gamma; 2 on any failure."
 _NEGATIVE_NUMBER = re.compile(r"-[\d.]+[eE][+-]?\d+|-\d+\.")
+# Each of these was accepted for its flag before a newer flag began with the same letters.
+_ABBREVIATIONS = {"--d": "--decimal", "--j": "--json", "--lo": "--loss", "--m": "--metric"}
+_GAP_ABBREVIATIONS = {"--cl": "--clip"}
+
+STANDARD_INPUT = Path("-")  # Compared by identity, since the file ./- has an equal path.
+DISTANCES = ("squared", "absolute", "rmse")
+ONE_CLASS_METRICS = ("precision", "recall", "f1", "auc")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -35,6 +45,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         epilog=_STATUS,
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
+    parser.set_defaults(model=None, cluster=None)  # Not every command has these flags.
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     audit = commands.add_parser(
         "audit",
@@ -45,7 +56,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "Several losses or predictions are compared as models.",
         epilog=_STATUS,
     )
-    audit.add_argument("file", type=Path, metavar="FILE", help=_FILES)
+    audit.add_argument("file", type=_input, metavar="FILE", help=_FILES)
     _add_losses(audit)
     _add_shift(audit)
     gap = commands.add_parser(
@@ -56,17 +67,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description="Splits the mean test loss minus the mean training loss into a change in the "
         "mix of groups, and the rest.",
     )
-    gap.add_argument("train", type=Path, metavar="TRAIN", help=_FILES)
-    gap.add_argument("test", type=Path, metavar="TEST", help="the same columns, on the test rows")
+    gap.add_argument("train", type=_input, metavar="TRAIN", help=_FILES)
+    gap.add_argument("test", type=_input, metavar="TEST", help="the same columns, on the test rows")
     gap.add_argument("--by", **_COLUMNS, required=True, help="the groups; several are crossed")
     _add_losses(gap)
     for command in (audit, gap):
+        _add_rows(command, long_format=command is audit)
         _add_output(command)
         _add_reading(command, dates=command is audit)
 
-    # argparse takes -1e-3 for a flag, unless a space comes first. `float` ignores that space.
-    words = sys.argv[1:] if argv is None else argv
-    options = parser.parse_args([f" {x}" if _NEGATIVE_NUMBER.fullmatch(x) else x for x in words])
+    options = parser.parse_args(_respelt(sys.argv[1:] if argv is None else argv))
     if options.version:
         from importlib.metadata import version
 
@@ -79,6 +89,43 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
+def input_paths(options: argparse.Namespace) -> list[Path]:
+    """The files that the command is about, and then those of `--join`."""
+    own = [options.file] if options.command == "audit" else [options.train, options.test]
+    return own + options.join
+
+
+def short_name(path: Path) -> str:
+    return "standard input" if path is STANDARD_INPUT else path.absolute().name
+
+
+def parquet_files(folder: Path) -> list[Path]:
+    """A folder's Parquet files, but for those that its writer hides behind a dot or underscore."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in (".parquet", ".pq")
+        and path.is_file()
+        and not any(x[0] in "._" and "=" not in x for x in path.relative_to(folder).parts)
+    )
+
+
+def _respelt(words: Sequence[str]) -> list[str]:
+    """Rewrites the words that argparse would misread."""
+    short = _ABBREVIATIONS | (_GAP_ABBREVIATIONS if list(words[:1]) == ["gap"] else {})
+    respelt = []
+    for word in words:
+        flag, equals, value = word.partition("=")
+        # argparse takes -1e-3 for a flag, unless a space comes first. `float` ignores that space.
+        space = " " if _NEGATIVE_NUMBER.fullmatch(word) else ""
+        respelt.append(space + short.get(flag, flag) + equals + value)
+    return respelt
+
+
+def _input(name: str) -> Path:
+    return STANDARD_INPUT if name == "-" else Path(name)
+
+
 def _add_losses(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the loss of each row")
     source = group.add_mutually_exclusive_group(required=True)
@@ -89,15 +136,17 @@ def _add_losses(parser: argparse.ArgumentParser) -> None:
     add(
         "--prediction",
         **_COLUMNS,
-        help="predicted values, or the probability of class 1, or a probability column for each "
-        "class, listed or as a pattern such as 'p_{class}' (default: '{class}')",
+        help="predicted values, the probability of class 1, a list of probabilities, or a column "
+        "for each class, listed or as a pattern such as 'p_{class}' (default: '{class}')",
     )
     add(
         "--metric",
-        choices=["log-loss", "error", "squared", "absolute"],
+        choices=["log-loss", "error", "squared", "absolute", "brier"],
         metavar="M",
         help="%(choices)s",
     )
+    add("--logits", action="store_true", help="the predictions are logits, not probabilities")
+    add("--classes", **_COLUMNS | {"metavar": "LABEL"}, help="all classes, in the model's order")
     add("--positive", metavar="LABEL", help="the class whose probability one column holds")
     add(
         "--threshold",
@@ -149,6 +198,22 @@ def _add_shift(parser: argparse.ArgumentParser) -> None:
         metavar="G",
         help="exit with 1 if a shift of radius G or less reaches the limit",
     )
+
+
+def _add_rows(parser: argparse.ArgumentParser, long_format: bool) -> None:
+    add = parser.add_argument_group("where the rows are").add_argument
+    add("--rows", metavar="PATH", help="the records in a JSON document, such as results.samples")
+    add(
+        "--join",
+        action="append",
+        type=_input,
+        default=[],
+        metavar="FILE",
+        help="take columns from this file too, by the keys of --on or else by position",
+    )
+    add("--on", **_COLUMNS, help="the columns that identify an example")
+    if long_format:
+        add("--model", metavar="COL", help="long format: this column names each row's model")
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:
@@ -210,7 +275,11 @@ def _encoding(name: str) -> str:
 def _conflict(options: argparse.Namespace) -> str | None:
     """Explains why the flags do not go together, such as when one would have no effect."""
     given = {name for name, value in vars(options).items() if value is not None and value != []}
+    given -= set() if options.logits else {"logits"}
     needs = {
+        "logits": "label",
+        "classes": "label",
+        "model": "on",
         "label": "metric",
         "metric": "label",
         "prediction": "label",
@@ -226,10 +295,29 @@ def _conflict(options: argparse.Namespace) -> str | None:
             return f"--{flag} needs --metric {metric}"
     if options.metric in ("squared", "absolute") and not options.prediction:
         return f"--metric {options.metric} needs --prediction"
+    if "on" in given and not given & {"join", "model"}:
+        return "--on needs --join or --model"
+    if options.model in options.on:
+        return "--on takes the columns that identify an example, and not that of --model"
+    if options.command != "audit" and "join" in given and "on" not in given:
+        return "--join needs --on here, since it is joined to both files"
+    paths = input_paths(options)
+    if sum(path is STANDARD_INPUT for path in paths) > 1:
+        return "only one file can come from standard input"
+    if "rows" in given and all(
+        x.suffix and ".json" not in map(str.lower, x.suffixes) for x in paths
+    ):
+        return "--rows needs a JSON document, with the extension .json"
+    if options.logits and "threshold" in given and not 0 < options.threshold < 1:
+        return (
+            "with --logits, --threshold is a probability; omit --logits to cut the logits as such"
+        )
     if "categorical" in given and not set(options.categorical) <= set(options.shift_in):
         return "--categorical takes columns that --shift-in names"
     if "range" in given and options.range[0] >= options.range[1]:
         return "--range takes the least loss and then the largest, as in --range 0 1"
+    if len(set(options.classes)) < len(options.classes):
+        return "--classes names a class twice"
     for flag in ("loss", "accuracy", "prediction"):
         if len(set(names := getattr(options, flag))) < len(names):
             return f"--{flag} names a column twice"
@@ -240,7 +328,8 @@ def _unwritable(options: argparse.Namespace) -> str | None:
     """Explains why an output file cannot be written. Checking first means that no work is lost."""
     if options.html == "-":
         return "--html takes the name of a file"
-    inputs = [options.file] if options.command == "audit" else [options.train, options.test]
+    inputs = input_paths(options)
+    inputs += [file for path in inputs if path.is_dir() for file in parquet_files(path)]
     taken = set(map(_identity, inputs))
     for flag in ("json", "html"):
         if (name := getattr(options, flag)) in (None, "-"):
@@ -259,7 +348,7 @@ def _unwritable(options: argparse.Namespace) -> str | None:
 def _identity(path: Path) -> object:
     """A value that is equal for any two names of one file, hard links included."""
     try:
-        status = path.stat()
+        status = os.fstat(0) if path is STANDARD_INPUT else path.stat()
     except FileNotFoundError:
         return path.resolve()
     return status.st_dev, status.st_ino

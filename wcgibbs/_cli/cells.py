@@ -1,12 +1,16 @@
 """What the readers of all formats share: finding columns by name, and collecting their cells."""
 
+import contextlib
 import dataclasses
 import difflib
+import io
+import json
 import unicodedata
+from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,11 +33,12 @@ class Cells:
     """The columns that were asked for, before any cell is interpreted.
 
     Attributes:
-        columns: Each column as text or in Parquet's own type, by the name that was asked for.
+        columns: Each column as text or in the file's own type, by the name that was asked for.
         rows: Each row's number, as an editor or a spreadsheet shows it.
         end_rows: The text of all cells in the first and last rows, by row number and column.
         stored_as_number: For a column of text, a mask of the cells that the file holds as numbers.
             Their text has a decimal point, whatever mark the file's other cells use.
+        titles: The names of all the columns that the file has.
         notes: What was skipped. They go to standard error.
         warnings: What may have been misread. They go into the report.
     """
@@ -42,6 +47,7 @@ class Cells:
     rows: np.ndarray
     end_rows: dict[int, dict[str, str]]
     stored_as_number: dict[str, np.ndarray]
+    titles: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
@@ -93,6 +99,45 @@ class Names:
         return self.titles[self.place(name)]
 
 
+class Wanted(NamedTuple):
+    """The columns to read from one input.
+
+    Attributes:
+        names: All of them.
+        required: Those that the input must have.
+        stem: The input's name without its extensions. It names a column that has no other name.
+    """
+
+    names: list[str]
+    required: set[str]
+    stem: str
+
+    def among(self, header: Names) -> list[str]:
+        """The names to look up in `header`, which raises for a required one that it lacks."""
+        return [name for name in self.names if name in self.required or name in header]
+
+
+@contextlib.contextmanager
+def open_text(file: Any, options: Namespace) -> Iterator[io.TextIOWrapper]:
+    """Decodes a file, and leaves it open so that it can be read again."""
+    text = io.TextIOWrapper(file, options.encoding or json.detect_encoding(file.peek()), newline="")
+    try:
+        yield text
+    finally:
+        text.detach()
+
+
+def require_equal_lengths(lengths: dict[str, int]) -> int:
+    """Returns the number of rows in columns that a file stores apart from each other."""
+    first, rows = next(iter(lengths.items()), ("", 0))
+    for name, length in lengths.items():
+        if length != rows:
+            raise ValueError(
+                f"column {quote(first)} has {count(rows, 'row')}, but {quote(name)} has {length:,}."
+            )
+    return rows
+
+
 def find_header(rows: NumberedRows, names: Sequence[str]) -> tuple[tuple[int, int], int]:
     """Returns the score and the number of the row that is most like a header.
 
@@ -108,13 +153,15 @@ def find_header(rows: NumberedRows, names: Sequence[str]) -> tuple[tuple[int, in
 
 
 def read_below_header(
-    start: int, rows: NumberedRows, names: Sequence[str], tick: Tick, typed: bool
+    start: int, rows: NumberedRows, wanted: Wanted, tick: Tick, typed: bool
 ) -> Cells:
     """Collects the table whose header is row `start`, and skips its empty rows."""
     header: list[str] = next((cells for number, cells in rows if number == start), [])
     if not "".join(header).strip():
         raise ValueError("it has no header and no rows.")
-    places = list(map(Names(header).place, names))
+    index = Names(header)
+    names = wanted.among(index)
+    places = list(map(index.place, names))
     titled = max(i for i, title in enumerate(header, 1) if title.strip())
     empty = 0
 
@@ -142,6 +189,7 @@ def read_below_header(
         tick=tick,
         typed=typed,
     )
+    cells.titles = header
     if start > 1:
         cells.notes.append(f"the header is row {start}, and what is above it was skipped")
     if empty:

@@ -13,6 +13,7 @@ from wcgibbs import balls
 from wcgibbs._audit.audit import audit
 from wcgibbs._audit.comparison import ModelComparison, compare_models
 from wcgibbs._audit.result import Audit
+from wcgibbs._cli.arguments import short_name
 from wcgibbs._cli.inputs import FileInputs
 from wcgibbs._cli.messages import quote, say
 from wcgibbs._generalization.attribution import attribute_gap
@@ -26,10 +27,10 @@ def run(inputs: list[FileInputs], options: Namespace) -> tuple[str, dict[str, Au
         warnings.simplefilter("ignore", UserWarning)  # The report repeats these warnings.
         if options.command == "audit":
             result, audits = _audit(inputs[0], options)
-            title = f"Audit of {options.file.name}"
+            title = f"Audit of {short_name(options.file)}"
         else:
             result, audits = _gap(inputs[0], inputs[1], options), {}
-            title = f"Gap from {options.train.name} to {options.test.name}"
+            title = f"Gap from {short_name(options.train)} to {short_name(options.test)}"
     if options.json not in (None, "-"):
         _save(options.json, result.to_json() + "\n")
     if options.html:

@@ -2,14 +2,17 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wcgibbs._cli.losses import read_losses
+from wcgibbs._cli.classifiers import Scored
+from wcgibbs._cli.joins import split_models
+from wcgibbs._cli.losses import LossReader
 from wcgibbs._cli.messages import count, quote
 from wcgibbs._cli.results import ResultsFile
+from wcgibbs._cli.sources import open_sources
 from wcgibbs._report.progress import progress_bar
 
 
@@ -22,7 +25,7 @@ class FileInputs(NamedTuple):
         warnings: Sentences for the report on how the cells were interpreted.
     """
 
-    losses: dict[str, np.ndarray]
+    losses: dict[str, Scored]
     columns: dict[str, Any]
     warnings: list[str]
 
@@ -36,8 +39,11 @@ def audit_inputs(options: Namespace) -> FileInputs:
     ]
     readers = [reader for reader in readers if reader[1] is not None]
     uses_left = Counter(name for _, name, _ in readers)
-    file, losses = read_losses(options.file, list(uses_left), options)
-    file.release([name for name in file.cells.columns if name not in uses_left])
+    with open_sources(options) as sources:
+        reader = LossReader(sources, list(uses_left), options)
+    file, losses = _models(reader, list(uses_left), options)
+    del reader  # It holds the text of every row.
+    file.release([name for name in file.columns if name not in uses_left])
     columns: dict[str, Any] = {"by": {}, "shift_in": {}, "weights": None, "cluster": None}
     with progress_bar(options.progress, "check", len(readers), "column") as bar:
         for argument, name, read in readers:
@@ -57,15 +63,35 @@ def gap_inputs(options: Namespace) -> list[FileInputs]:
     """Reads the training file and then the test file."""
     spellings: dict[str, dict[str, str]] = {name: {} for name in options.by}
     inputs = []
-    for path in (options.train, options.test):
-        file, losses = read_losses(path, options.by, options)
-        if len(losses) > 1:
-            raise ValueError(f"gap takes the losses of one model; got {len(losses)}")
-        groups = {name: file.labels(name, spellings[name]) for name in options.by}
-        file.release(list(file.cells.columns))
-        file.say_notes()
-        inputs.append(FileInputs(losses, groups, [f"{path}: {text}" for text in file.warnings]))
+    with open_sources(options) as (train, test, *joined):
+        for source in (train, test):
+            reader = LossReader([source, *joined], options.by, options)
+            file = reader.table
+            losses = _one_model(reader.losses(file), "gap")
+            groups = {name: file.labels(name, spellings[name]) for name in options.by}
+            file.release(list(file.columns))
+            file.say_notes()
+            inputs.append(FileInputs(losses, groups, [f"{file.path}: {x}" for x in file.warnings]))
     return inputs
+
+
+def _models(
+    reader: LossReader, others: Sequence[str], options: Namespace
+) -> tuple[ResultsFile, dict[str, Scored]]:
+    """Returns a table with one row for each example, and each model's losses on those rows."""
+    if options.model is None:
+        return reader.table, reader.losses(reader.table)
+    parts = split_models(reader.table, [*filter(None, [options.label]), *others])
+    losses = {}
+    for name, part in parts.items():
+        (losses[name],) = _one_model(reader.losses(part), "--model").values()
+    return next(iter(parts.values())), losses
+
+
+def _one_model(losses: dict[str, Scored], subject: str) -> dict[str, Scored]:
+    if len(losses) > 1:
+        raise ValueError(f"{subject} takes the losses of one model; got {len(losses)}")
+    return losses
 
 
 def _weights(file: ResultsFile, name: str) -> np.ndarray:

@@ -1,19 +1,18 @@
 """Interprets a file's cells as numbers, labels or times, or names the cells that are none."""
 
 import contextlib
+import copy
 import re
 import unicodedata
 from argparse import Namespace
-from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wcgibbs._cli.cells import caseless
-from wcgibbs._cli.formats import read_cells
+from wcgibbs._cli.cells import Cells, caseless
 from wcgibbs._cli.messages import MOST_EXAMPLES, quote, say, some
 from wcgibbs._cli.totals import TotalsFinder
 from wcgibbs._inputs.labels import Coded, plain
@@ -21,7 +20,7 @@ from wcgibbs._inputs.ordered import OrderedColumn, ordered_objects
 from wcgibbs._inputs.times import UnclearTime, parse_standard_time
 
 _EXPONENT = r"([eE][+-]?\d+)?"
-_NUMBER = rf"^[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|(?i:inf(inity)?))$"
+NUMBER = rf"^[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|(?i:inf(inity)?))$"
 _NUMBER_WITH_COMMA = rf"^[+-]?[\d.,]*,[\d.,]*\d{_EXPONENT}$"
 # Fill this in with the thousands mark, and with a pattern for what may follow the last group.
 _IN_THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}([{0}]\d{{3}})+{1}$"
@@ -29,33 +28,74 @@ _THOUSANDS_COMMAS = _IN_THOUSANDS.format(",", "")
 _SPREADSHEET_ERROR = r"^#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)$"
 _MISSING_LABELS = ("", "nan", "NaN", "NaT", "#N/A")
 _MISSING_NUMBERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".")
+# A key that matches this may have other spellings, as 7.0 and 2020-01-31 00:00:00 do.
+_RESPELT = r"^-?\d[\d-]*([.,: T]|[eE][+-])|^(?i:true|false)$|[^\x00-\x7f]"
 _MOSTLY = 0.9  # A feature with more than this share of numbers must hold nothing else.
 _MEND = "Mend or remove those rows."
 _CASE = "Pass --case ignore to merge them, or --case keep if they are different."
 
 
-class ResultsFile:
-    """The named columns of a file. `warnings` collects what was assumed in interpreting them."""
+class _Origin(NamedTuple):
+    """The file that a column came from, and the number there of each of its rows."""
 
-    def __init__(self, path: Path, names: Sequence[str], options: Namespace) -> None:
-        self.path, self.options = path, options
-        try:
-            self.cells = read_cells(path, list(dict.fromkeys(names)), options)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-        self.warnings = self.cells.warnings
-        self._totals = TotalsFinder(self.cells)
-        self._refuse_totals(self._totals.by_label())
+    path: str
+    rows: np.ndarray
+    has_decimal_commas: bool
+    totals: TotalsFinder | None  # None once the rows are no longer those of the whole file.
+
+
+class ResultsFile:
+    """The named columns of a file, and of any files that were joined to it.
+
+    Attributes:
+        columns: Each column's cells, by the name that was asked for.
+        titles: The names of all the columns that the files have.
+        warnings: What was assumed in interpreting the cells.
+    """
+
+    def __init__(self, path: str, cells: Cells, options: Namespace) -> None:
+        self.path, self.options, self.rows, self.titles = path, options, cells.rows, cells.titles
+        self.columns, self.warnings, self.notes = cells.columns, cells.warnings, cells.notes
+        self.notes[:] = [f"{path}: {note}" for note in self.notes]
+        self._stored_as_number = cells.stored_as_number
+        totals = TotalsFinder(cells)
+        self._refuse_totals(path, totals.by_label())
+        ends = (cell for row in cells.end_rows.values() for cell in row.values() if "," in cell)
+        commas = any(re.fullmatch(r"\s*-?\d+,\d+\s*", cell) for cell in ends)
+        self._origins = dict.fromkeys(self.columns, _Origin(path, cells.rows, commas, totals))
+
+    def take(self, rows: np.ndarray) -> Self:
+        """The rows at these indexes. They add their warnings and notes to this file's."""
+        part = copy.copy(self)
+        part.rows = self.rows[rows]
+        part.columns = {name: column.take(rows) for name, column in self.columns.items()}
+        part._stored_as_number = {name: x[rows] for name, x in self._stored_as_number.items()}
+        origins = {id(x): x for x in self._origins.values()}
+        taken = {i: x._replace(rows=x.rows[rows], totals=None) for i, x in origins.items()}
+        part._origins = {name: taken[id(x)] for name, x in self._origins.items()}
+        return part
+
+    def add_columns(self, other: "ResultsFile") -> None:
+        """Adds the columns that only `other` has. Its rows must be in the order of these."""
+        for name in other.columns.keys() - self.columns.keys():
+            self.columns[name], self._origins[name] = other.columns[name], other._origins[name]
+            if name in other._stored_as_number:
+                self._stored_as_number[name] = other._stored_as_number[name]
+        self.titles = self.titles + other.titles
+        self.warnings += other.warnings
+        self.notes += other.notes
+
+    def warn(self, sentence: str) -> None:
+        if sentence not in self.warnings:  # Several models can give the same one.
+            self.warnings.append(sentence)
 
     def require(self, good: np.ndarray, name: str, rule: str, remedy: str = "") -> None:
         """Raises unless every row is `good`, and names the first few that are not."""
         if good.all():
             return
-        bad, column = np.flatnonzero(~good), self.cells.columns[name]
-        first = (
-            f"row {self.cells.rows[i]} ({quote(column[i].as_py())})" for i in bad[:MOST_EXAMPLES]
-        )
-        message = f"{self.path}: column {quote(name)} {rule}: {some(first, len(bad))}. {remedy}"
+        bad, column, origin = np.flatnonzero(~good), self.columns[name], self._origins[name]
+        first = (f"row {origin.rows[i]} ({quote(column[i].as_py())})" for i in bad[:MOST_EXAMPLES])
+        message = f"{origin.path}: column {quote(name)} {rule}: {some(first, len(bad))}. {remedy}"
         raise ValueError(message.strip())
 
     def numbers(self, name: str, remedy: str = _MEND) -> np.ndarray:
@@ -65,23 +105,24 @@ class ResultsFile:
         if not good[0] and good[1:].all():
             remedy = "Mend that row, or remove it if it is a row of units."
         self.require(good, name, "must hold a finite number in each row", remedy)
-        self._refuse_totals(self._totals.by_value(name, values))
+        if (origin := self._origins[name]).totals:
+            self._refuse_totals(origin.path, origin.totals.by_value(name, values))
         return values
 
     def numbers_or_nan(self, name: str) -> np.ndarray:
         """Reads each cell as a number, or as NaN if it is none. True is 1 and false is 0."""
-        column = self.cells.columns[name]
+        column, origin = self._single_values(name), self._origins[name]
         kind = column.type
         if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
             return column.cast(pa.float64(), safe=False).to_numpy()
-        if pa.types.is_string(kind) and not (self.options.decimal or self._has_decimal_commas):
+        if pa.types.is_string(kind) and not (self.options.decimal or origin.has_decimal_commas):
             with contextlib.suppress(pa.ArrowInvalid):  # A clean column needs no copy of its text.
                 return column.cast(pa.float64()).to_numpy()
         text = _trimmed(column)
-        stored = pa.array(self.cells.stored_as_number.get(name, np.zeros(len(text), bool)))
+        stored = pa.array(self._stored_as_number.get(name, np.zeros(len(text), bool)))
         written = self._with_decimal_points(name, pc.if_else(stored, "", text))
         text = pc.if_else(stored, text, written)
-        values = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, None).cast(pa.float64())
+        values = pc.if_else(pc.match_substring_regex(text, NUMBER), text, None).cast(pa.float64())
         if values.null_count:
             truth = pc.index_in(pc.utf8_lower(text), pa.array(["false", "true"]))
             values = pc.coalesce(values, truth.cast(pa.float64()))
@@ -128,17 +169,34 @@ class ResultsFile:
             self.require((exact == first_spelling)[codes], name, rule, _CASE)
         return (lowered if self.options.case == "ignore" else exact)[codes]
 
-    def feature(self, name: str) -> pa.ChunkedArray | np.ndarray | OrderedColumn | Coded:
+    def keys(self, name: str) -> pa.Array:
+        """Each row's cell as text that is the same in every file format, and empty if missing."""
+        codes, cells = self._distinct(name)
+        respelt = pc.match_substring_regex(cells, _RESPELT)
+        labels = [label_of(x, self.options.decimal) for x in cells.filter(respelt).to_pylist()]
+        cells = pc.replace_with_mask(cells, respelt, pa.array(map(str, labels), pa.string()))
+        cells = pc.if_else(pc.is_in(cells, pa.array(_MISSING_LABELS)), "", cells)
+        cells = pc.utf8_lower(cells) if self.options.case == "ignore" else cells
+        return cells.cast(pa.large_string()).take(codes)
+
+    def is_filled(self, name: str) -> np.ndarray:
+        """Marks the rows whose cell is not blank, NA or the like."""
+        text = pc.utf8_lower(_trimmed(self._single_values(name)))
+        return ~_mask(pc.is_in(text, pa.array(_MISSING_NUMBERS)))
+
+    def feature(
+        self, name: str, spellings: dict[str, str] | None = None
+    ) -> pa.ChunkedArray | np.ndarray | OrderedColumn | Coded:
         """Reads a `--shift-in` column as numbers or as times if it holds them, else as labels."""
-        column = self.cells.columns[name]
+        column = self._single_values(name)
         if name in self.options.categorical or _holds_booleans(column):
-            return self.labels(name)
+            return self.labels(name, spellings)
         if not pa.types.is_string(column.type):
             return column
         values = self.numbers_or_nan(name)
         if (is_number := ~np.isnan(values)).all():
             return values
-        missing = _mask(pc.is_in(pc.utf8_lower(_trimmed(column)), pa.array(_MISSING_NUMBERS)))
+        missing = ~self.is_filled(name)
         share = is_number.sum() / max(np.count_nonzero(~missing), 1)
         remedy = f"Mend them, or pass --categorical {quote(name)}."
         if share > _MOSTLY:
@@ -161,22 +219,28 @@ class ResultsFile:
             self.require(
                 codes != texts.index(error.value), name, f"has a cell that {error}", remedy
             )
-        return times or self.labels(name)
+        return times or self.labels(name, spellings)
 
     def release(self, names: Iterable[str]) -> None:
         """Frees the text of these columns, which takes three times the memory of their numbers."""
         for name in names:
-            del self.cells.columns[name]
+            del self.columns[name]
         pa.default_memory_pool().release_unused()
 
     def say_notes(self) -> None:
         """The notes are on the file's layout, so they go to standard error and not the report."""
-        for note in self.cells.notes:
-            say(f"note: {self.path}: {note}")
+        for note in dict.fromkeys(self.notes):
+            say(f"note: {note}")
+
+    def _single_values(self, name: str) -> pa.ChunkedArray:
+        if pa.types.is_nested(kind := self.columns[name].type):
+            path = self._origins[name].path
+            raise ValueError(f"{path}: column {quote(name)} holds {kind}, not one value a row.")
+        return self.columns[name]
 
     def _distinct(self, name: str) -> tuple[np.ndarray, pa.Array]:
         """Each row's index among the distinct cells of a column, and the text of those cells."""
-        encoded = self.cells.columns[name].dictionary_encode("encode").combine_chunks()
+        encoded = self._single_values(name).dictionary_encode("encode").combine_chunks()
         codes, cells = encoded.indices.to_numpy(), encoded.dictionary
         if pa.types.is_duration(cells.type):  # Arrow would write them as numbers, with no unit.
             cells = pa.array(map(plain, cells.to_numpy(zero_copy_only=False)), pa.string())
@@ -206,21 +270,16 @@ class ResultsFile:
             if matching(r"\d\.\d").any() or (commas == matching(_THOUSANDS_COMMAS)).all():
                 self.require(~commas, name, rule.format("commas"), remedy)
             return pc.replace_substring(text, ",", ".")
-        if self._has_decimal_commas:  # Other columns have them, so 1.200 may mean 1200 here.
+        if self._origins[name].has_decimal_commas:  # Then 1.200 may mean 1200 in this column.
             in_thousands = matching(_IN_THOUSANDS.format(".", ""))
             if (in_thousands == matching(r"\.")).all():
                 self.require(~in_thousands, name, rule.format("points"), remedy)
         return text
 
-    @cached_property
-    def _has_decimal_commas(self) -> bool:
-        cells = (cell for row in self.cells.end_rows.values() for cell in row.values())
-        return any(re.fullmatch(r"\s*-?\d+,\d+\s*", cell) for cell in cells if "," in cell)
-
-    def _refuse_totals(self, evidence: str | None) -> None:
+    def _refuse_totals(self, path: str, evidence: str | None) -> None:
         if evidence and not self.options.no_totals:
             raise ValueError(
-                f"{self.path}: {evidence}, so it looks like a totals row. Remove it, or pass "
+                f"{path}: {evidence}, so it looks like a totals row. Remove it, or pass "
                 "--no-totals if it is data."
             )
 

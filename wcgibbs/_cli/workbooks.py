@@ -6,7 +6,7 @@ import re
 import zipfile
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
@@ -15,6 +15,7 @@ from wcgibbs._cli.cells import (
     Names,
     NumberedRows,
     Tick,
+    Wanted,
     cell_text,
     find_header,
     read_below_header,
@@ -24,7 +25,7 @@ from wcgibbs._cli.messages import quote
 _XLSX_INDEX = "xl/workbook.xml"
 
 
-def read_workbook(file: Any, names: Sequence[str], options: Namespace, tick: Tick) -> Cells:
+def read_workbook(file: Any, wanted: Wanted, options: Namespace, tick: Tick) -> Cells:
     """Reads the sheet that `--sheet` names, or else the first with the columns, hidden last."""
     import python_calamine as calamine
 
@@ -35,9 +36,9 @@ def read_workbook(file: Any, names: Sequence[str], options: Namespace, tick: Tic
         titles = sorted(hidden, key=hidden.__getitem__)
         if options.sheet is not None:
             titles = [Names(titles, "sheet").title(options.sheet)]
-        headers = {x: find_header(_rows(book.get_sheet_by_name(x)), names) for x in titles}
+        headers = {x: find_header(_rows(book.get_sheet_by_name(x)), wanted.names) for x in titles}
         title = max(titles, key=lambda title: headers[title][0][0])
-        cells = _read_sheet(file, book.get_sheet_by_name(title), headers[title][1], names, tick)
+        cells = _read_sheet(file, book.get_sheet_by_name(title), headers[title][1], wanted, tick)
     except (calamine.CalamineError, ElementTree.ParseError) as error:
         raise ValueError(f"it cannot be read as a workbook ({error}).") from None
     except BaseException as error:  # The class of a panic in Rust code cannot be imported.
@@ -53,7 +54,7 @@ def read_workbook(file: Any, names: Sequence[str], options: Namespace, tick: Tic
     return cells
 
 
-def _read_sheet(file: Any, sheet: Any, start: int, names: Sequence[str], tick: Tick) -> Cells:
+def _read_sheet(file: Any, sheet: Any, start: int, wanted: Wanted, tick: Tick) -> Cells:
     """Reads the table whose header is row `start`, with its errors and its merged cells."""
     is_xlsx = zipfile.is_zipfile(file) and _XLSX_INDEX in zipfile.ZipFile(file).namelist()
     errors: dict[int, dict[int, str]] = defaultdict(dict)
@@ -74,7 +75,7 @@ def _read_sheet(file: Any, sheet: Any, start: int, names: Sequence[str], tick: T
         for number, cells in _rows(sheet):
             if number == start and "".join(cells).strip():
                 header = Names(cells)
-                for name in names:
+                for name in wanted.among(header):
                     if all_formulas_zero.get(header.place(name)):
                         raise ValueError(
                             f"the formulas in column {quote(name)} all hold 0 or nothing, as they "
@@ -90,7 +91,7 @@ def _read_sheet(file: Any, sheet: Any, start: int, names: Sequence[str], tick: T
                 cells[columns] = [text] * len(cells[columns])
             yield number, cells
 
-    cells = read_below_header(start, rows(), names, tick, typed=True)
+    cells = read_below_header(start, rows(), wanted, tick, typed=True)
     if not is_xlsx and (
         cells.rows[-1] - start > len(cells.rows)
         or any("" in column.to_pylist() for column in cells.columns.values())
