@@ -121,7 +121,8 @@ def digits_for(level: float, spread: float) -> int:
 def _with_lists(blocks: list[str | Table]) -> Iterator[str | Table | list[str]]:
     """Gathers each run of items into a list."""
     for listed, run in itertools.groupby(blocks, lambda block: isinstance(block, Item)):
-        yield from [list(map(str, run))] if listed else run
+        members = list(run)
+        yield from [list(map(str, members))] if listed else members
 
 
 def _as_text(block: str | Table | list[str]) -> str:
