@@ -1,13 +1,14 @@
-"""Three classification tasks on which a plain model fails some group, from packaged data.
+"""Classification tasks on which a plain model fails some group. All but one use packaged data.
 
-In each task there are four groups: the combinations of the label and one binary attribute. A seed
-sets the split into training, validation and test rows.
+A task has at most four groups. Unless it says otherwise, they are the combinations of the label and
+one binary attribute. A seed sets the split into training, validation and test rows.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 GROUPS = 4
 _AGREEMENT = 0.95  # How often a training digit's colour matches its label.
@@ -25,6 +26,7 @@ class Task(NamedTuple):
     validation: Examples
     test: Examples
     mix: np.ndarray  # The weight of each group in the reported mean over the test rows.
+    linear: bool = False  # Whether the model is a logistic regression, and not a network.
 
 
 def _rows(features: np.ndarray, labels: np.ndarray, attribute: np.ndarray) -> Examples:
@@ -37,7 +39,7 @@ def _take(rows: Examples, index: np.ndarray) -> Examples:
 
 
 def _shares(rows: Examples) -> np.ndarray:
-    return np.bincount(rows.groups, minlength=GROUPS) / len(rows.groups)
+    return np.bincount(rows.groups) / len(rows.groups)
 
 
 def coloured_digits(seed: int) -> Task:
@@ -63,10 +65,15 @@ def _shifted(rows: Examples, in_target: np.ndarray, seed: int) -> Task:
     """Trains and validates on rows outside the target, and tests on all of those in it."""
     source = np.random.default_rng(seed).permutation(np.flatnonzero(~in_target))
     training, validation, _ = np.split(source, [_TRAINING, _TRAINING + _VALIDATION])
-    seen = rows.features[training]
+    return _standardized(rows, training, validation, in_target)
+
+
+def _standardized(rows: Examples, *parts: np.ndarray) -> Task:
+    """From the indices of the training, validation and test rows."""
+    seen = rows.features[parts[0]]
     rows = rows._replace(features=(rows.features - seen.mean(0)) / seen.std(0))
-    test = _take(rows, in_target)
-    return Task(_take(rows, training), _take(rows, validation), test, _shares(test))
+    training, validation, test = (_take(rows, part) for part in parts)
+    return Task(training, validation, test, _shares(test))
 
 
 def free_care(seed: int) -> Task:
@@ -95,6 +102,52 @@ def long_marriages(seed: int) -> Task:
     answers = table.drop(columns="affairs").to_numpy()
     rows = _rows(answers, (table.affairs > 0).to_numpy(), (table.rate_marriage <= 3).to_numpy())
     return _shifted(rows, (table.yrs_married >= 9).to_numpy(), seed)
+
+
+def election(seed: int) -> Task:
+    """Does a voter expect to vote for Dole, and not for Clinton?
+
+    The data is the 1996 American National Election Study, without the voter's party. The attribute
+    is that voters place themselves right of centre.
+    """
+    from statsmodels.datasets import anes96
+
+    table = anes96.load_pandas().data
+    answers = table.drop(columns=["vote", "PID", "popul"]).to_numpy()
+    rows = _rows(answers, table.vote.to_numpy(), (table.selfLR >= 5).to_numpy())
+    order = np.random.default_rng(seed).permutation(len(table))
+    return _standardized(rows, *np.split(order, [450, 650]))
+
+
+def travel(seed: int) -> Task:
+    """Does a traveller choose this mode of transport? The groups are the four modes.
+
+    The data is Greene and Hensher's survey of trips in Australia, with a row for each traveller and
+    mode. It is split by traveller. The model sees times, costs and incomes, but not the mode.
+    """
+    from statsmodels.datasets import modechoice
+
+    table = modechoice.load_pandas().data
+    features = table.drop(columns=["individual", "mode", "choice"]).to_numpy("float32")
+    rows = Examples(features, table.choice.to_numpy("float32"), table["mode"].to_numpy("int32") - 1)
+    travellers = np.random.default_rng(seed).permutation(table.individual.unique())
+    parts = (np.isin(table.individual, part) for part in np.split(travellers, [100, 150]))
+    return _standardized(rows, *parts)._replace(linear=True)
+
+
+def hidden_minority(seed: int) -> Task:
+    """Synthetic rows, of which a tenth follow another rule. The groups are those and the rest.
+
+    There are five standard normal features, and the minority has 4 added to the third. Its label
+    depends on the second feature, and the others' on the first. A tenth of all labels are flipped.
+    """
+    rng, size = np.random.default_rng(seed), 46_000
+    features, minority = rng.normal(size=(size, 5)), rng.random(size) < 0.1
+    features[:, 2] += 4 * minority
+    chances = special.expit(4 * np.where(minority, features[:, 1], features[:, 0]))
+    labels = (rng.random(size) < chances) ^ (rng.random(size) < 0.1)
+    rows = Examples(features.astype("float32"), labels.astype("float32"), minority.astype("int32"))
+    return _standardized(rows, *np.split(np.arange(size), [4000, 6000]))._replace(linear=True)
 
 
 TASKS: dict[str, Callable[[int], Task]] = {

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from wcgibbs._backend.placement import with_auto_axes
+from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import safe_log
 from wcgibbs._core.pytree import PyTree, pytree_dataclass, static, take
 from wcgibbs._core.sampling import distribution_function, draw
@@ -32,6 +33,8 @@ from wcgibbs._measures.points import as_points, num_rows, to_device, without_mas
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs._worst_case.risks import group_worst_case_risk, worst_case_risk
 from wcgibbs.balls import Ball
+from wcgibbs.train._regression import Regression, as_regression
+from wcgibbs.train._resampling import trusted_worst_case
 
 _FEW_GROUPS = 2**16
 _EVEN_DRAWS = 2**20  # Up to this many rows, `randint` is uniform to within 1 part in 4,096.
@@ -45,6 +48,7 @@ class Dataset:
     points: PyTree
     groups: Array | None
     weights: Array | None  # Scaled to at most 1; all NaN if any was negative or not finite.
+    regression: Regression | None  # Of the loss on `shift_in`.
     gamma: Array
     ball: Ball
     num_groups: int | None = static()
@@ -92,7 +96,23 @@ class Dataset:
         turn = jax.random.randint(jax.random.fold_in(key, 1), (steps, 1), 0, self.size, jnp.int32)
         return (rows - turn) % self.size
 
+    def shifted_weights(self, losses: Array) -> Array:
+        """With `shift_in`: the worst case of the predicted losses, or NaN if its solve failed."""
+        assert self.regression is not None
+        weights = jnp.ones_like(losses) if self.weights is None else self.weights
+        predicted = self.regression.predict(self.regression.slopes(losses, weights))
+        atoms = Atoms(predicted, None if self.weights is None else safe_log(self.weights))
+        worst = trusted_worst_case(atoms, self.gamma, self.ball)
+        return nan_unless(jnp.isfinite(worst.risk), worst.measure.weights).astype(losses.dtype)
+
+    def mean(self, losses: Array, weights: Array) -> Array:
+        """The mean under `weights` that add up to 1. Only a row that is ignored may hold NaN."""
+        ignored = self.ignores_weightless and self.weights == 0
+        return (weights * jnp.where(ignored, 0, losses)).sum()
+
     def risk(self, losses: Array) -> Array:
+        if self.regression is not None:
+            return self.mean(losses, self.shifted_weights(losses))
         weights = None if self.weights is None else self.weights.astype(losses.dtype)
         if self.groups is None or self.num_groups is None:
             return worst_case_risk(losses, self.gamma, weights=weights, ball=self.ball)
@@ -128,6 +148,7 @@ def as_dataset(
     weights: ArrayLike | None,
     gamma: ArrayLike,
     ball: Ball | None,
+    shift_in: ArrayLike | None,
     name: str = "data",
 ) -> Dataset:
     prefix = "" if name == "data" else f"{name}."
@@ -136,8 +157,21 @@ def as_dataset(
     codes, num_groups = _groups(groups, num_groups, size, f"{prefix}groups")
     masses = None if weights is None else _weights(weights, size, f"{prefix}weights")
     ball = as_ball(ball, (size if num_groups is None else num_groups,), weights is not None)
+    regression = None
+    if shift_in is not None:
+        if groups is not None:
+            raise ValueError(
+                f"{prefix}shift_in and {prefix}groups both say what may shift: pass one of them. "
+                "To let the groups shift too, add their one-hot columns to shift_in"
+            )
+        if ball._per_row:
+            raise ValueError(
+                f"{prefix}shift_in needs a ball that reweights by the loss alone, such as KL, CVaR "
+                f"or ChiSquare; got {ball._name}"
+            )
+        regression = as_regression(shift_in, size, masses, ball._counts_unseen, f"{prefix}shift_in")
     radius, ball = to_device(as_gamma(gamma)), jax.tree.map(to_device, ball)
-    return Dataset(points, codes, masses, radius, ball, num_groups, _mesh_axis(points))
+    return Dataset(points, codes, masses, regression, radius, ball, num_groups, _mesh_axis(points))
 
 
 def _mesh_axis(points: PyTree) -> Any:
@@ -161,17 +195,22 @@ def without_ignored_rows(dataset: Dataset, rows_interact: bool) -> Dataset:
     that has no entry for each row.
     """
     weights, points, groups = dataset.weights, dataset.points, dataset.groups
+    regression = dataset.regression
     if weights is None or not dataset.ignores_weightless:
         return dataset
     live = np.flatnonzero(jax.device_get(weights)) if is_concrete(weights) else None
     if live is not None and len(live) == dataset.size:
         return dataset
     if live is not None and rows_interact and (groups is not None or not dataset.ball._per_row):
-        kept = (points, groups, weights), jax.device_put(live.astype(np.int32))
-        points, groups, weights = _take(*kept)
+        rows = jax.device_put(live.astype(np.int32))
+        points, groups, weights = _take((points, groups, weights), rows)
+        if regression is not None:
+            regression = regression._replace(features=_take(regression.features, rows))
     else:
         points = without_massless(points, safe_log(weights))
-    return dataclasses.replace(dataset, points=points, groups=groups, weights=weights)
+    return dataclasses.replace(
+        dataset, points=points, groups=groups, weights=weights, regression=regression
+    )
 
 
 @jax.jit

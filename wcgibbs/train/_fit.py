@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from wcgibbs._inputs.arrays import ArrayLike, Key, PyTreeLike, as_count, is_conc
 from wcgibbs._measures.points import entries_per_row
 from wcgibbs._report.progress import is_shown, progress_bar
 from wcgibbs.balls import Ball
+from wcgibbs.train._collapse import COLLAPSE_WARNING
 from wcgibbs.train._dataset import Dataset, as_dataset, without_ignored_rows
 from wcgibbs.train._loop import History, Job, LoopState, advance, start
 from wcgibbs.train._model import as_model, as_state, split
@@ -58,6 +60,7 @@ def fit(
     validation: Annotated[PyTreeLike, "m ..."] | Validation | None = None,
     patience: int | None = None,
     resume: Fit | None = None,
+    shift_in: Annotated[ArrayLike, "n d"] | None = None,
 ) -> Fit:
     r"""Minimises the worst-case risk within `gamma` of the data. It can be jitted and vmapped.
 
@@ -97,6 +100,9 @@ def fit(
         patience: With `validation`: stop after this many checks in a row that find no better step.
         resume: The result of an earlier run, to carry on for `steps` more from its last step. Its
             parameters and state are used in place of `params` and `state`.
+        shift_in: Numeric features of each row. If given, only their law may shift: $q$ is the worst
+            case of a linear regression's predictions of the loss from them, so it does not chase
+            label noise. It cannot be combined with `groups`, `WithinGroups` or `Moments`.
 
     Returns:
         A `Fit`, whose `check()` raises if the run failed.
@@ -104,6 +110,10 @@ def fit(
     Raises:
         ValueError: For a bad argument, and for a Flax or Equinox module that this call would train
             wrongly. That message shows the right call.
+
+    Warns:
+        UserWarning: If the run collapsed to a constant prediction. A traced run cannot warn, so
+            read `collapsed` in its result.
 
     Examples:
         >>> rows = [0.0, 0.0, 0.0, 4.0]  # Their mean is 1, and their midrange 2.
@@ -116,7 +126,7 @@ def fit(
         if state is not None and earlier.state is None:
             raise ValueError("state was given, but the run in resume had none")
         params, state = earlier.params, earlier.state
-    training = as_dataset(data, groups, num_groups, weights, gamma, ball)
+    training = as_dataset(data, groups, num_groups, weights, gamma, ball, shift_in)
     steps = as_count(steps, "steps")
     batch_size = None if batch_size is None else as_count(batch_size, "batch_size")
     period, pool_size = _refreshes(training, batch_size, refresh_every)
@@ -124,7 +134,8 @@ def fit(
         require_seen_groups(training.ball, weights is not None)
     held_out = every = None
     if validation is not None:
-        held_out, every = as_held_out(validation, training, 1 if batch_size is None else _PERIOD)
+        usual = 1 if batch_size is None else _PERIOD
+        held_out, every = as_held_out(validation, training, usual, data, shift_in)
     elif patience is not None:
         raise ValueError("patience was given without validation")
     (trained, untrained), state = split(params), as_state(state)
@@ -156,6 +167,8 @@ def fit(
     if job.buffers and is_concrete(run) and jax.device_get(run.buffers_changed):
         raise buffers.refusal
     found = finish(job, run, history)
+    if is_concrete(found.collapsed) and jax.device_get(found.collapsed):
+        warnings.warn(COLLAPSE_WARNING, stacklevel=2)
     found = dataclasses.replace(found, params=untrained.merge(found.params))
     return found if earlier is None else with_earlier_histories(found, earlier)
 

@@ -26,7 +26,13 @@ from wcgibbs._core.status import nan_unless
 from wcgibbs.train import _optimizers
 from wcgibbs.train._dataset import Dataset
 from wcgibbs.train._model import ModelLoss
-from wcgibbs.train._objectives import Objective, Resampling, RunningGroups
+from wcgibbs.train._objectives import (
+    Objective,
+    Predicted,
+    PredictedResampling,
+    Resampling,
+    RunningGroups,
+)
 from wcgibbs.train._optimizers import Iterate
 
 T = TypeVar("T")
@@ -109,9 +115,13 @@ class Job:
         return self.steps // self.period + 1
 
     @property
+    def predicts_losses(self) -> bool:
+        return self.training.regression is not None
+
+    @property
     def deterministic(self) -> bool:
         """Whether every step has the same objective."""
-        return self.batch_size is None and not self.model.random
+        return self.batch_size is None and not self.model.random and not self.predicts_losses
 
     @property
     def skips_nonfinite(self) -> bool:
@@ -121,10 +131,11 @@ class Job:
     @property
     def objective(self) -> Objective:
         if self.batch_size is None:
-            return Objective(self.training)
+            return (Predicted if self.predicts_losses else Objective)(self.training)
         if self.training.groups is not None:
             return RunningGroups(self.training, self.batch_size)
-        return Resampling(self.training, self.batch_size, self.pool_size, self.skips_nonfinite)
+        kind = PredictedResampling if self.predicts_losses else Resampling
+        return kind(self.training, self.batch_size, self.pool_size, self.skips_nonfinite)
 
     @property
     def evaluation_key(self) -> Array:

@@ -1,4 +1,4 @@
-"""What `fit` minimises: the worst case of all the data, or one of two minibatch estimates of it."""
+"""What `fit` minimises: the worst case of all the data, or a minibatch estimate of it."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -11,12 +11,14 @@ from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import safe_log
 from wcgibbs._core.sampling import running_totals
 from wcgibbs.train._dataset import Dataset, LossesOf
-from wcgibbs.train._resampling import Resampler, refreshed
+from wcgibbs.train._regression import Regression
+from wcgibbs.train._resampling import Resampler, ResamplerState, refreshed, reranked_risk
 from wcgibbs.train._running import WINDOW, running_risk, update_groups
 
 _REFRESH_CHUNK = 8192
 _MIN_CHUNK = 64
 _STRATA_PER_HEAVY_ROW = 16
+_DRIFT_ROWS = 256  # The regression of the drift forgets a row after about this many more.
 
 
 class Batch(NamedTuple):
@@ -26,7 +28,7 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The full-batch objective, and the interface that the two minibatch objectives override.
+    """The full-batch objective, and the interface that the other objectives override.
 
     The loop calls `refresh` at the start of each period, and the objective itself at each step.
     The objective's state passes from each call to the next.
@@ -53,6 +55,21 @@ class Objective:
     def visits_all(self, periods: int) -> bool:
         """Whether a run of this length is sure to notice a row whose loss is never finite."""
         return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Predicted(Objective):
+    """The full batch with `shift_in`: the real losses, under the worst case of their predictions.
+
+    The weights stay fixed within a step. A gradient through them would reward a model for making
+    its loss hard to predict, and a line search needs one function to search along.
+    """
+
+    def refresh(self, state: Any, losses_of: LossesOf, key: Array, steps: int) -> tuple[Any, ...]:
+        return None, self.dataset.shifted_weights(losses_of(self.dataset.points, key)), None
+
+    def __call__(self, losses: Array, state: Any, shared: Any, batch: Batch) -> tuple[Array, Any]:
+        return self.dataset.mean(losses, shared), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +134,7 @@ class Resampling(Objective):
     def _sampler(self) -> Resampler:
         return Resampler(self.dataset.gamma, self.dataset.ball)
 
-    def init(self, key: Array) -> _Pool | None:
+    def init(self, key: Array) -> Any:
         dataset, size = self.dataset, self._stratum_size
         if size == 1:
             return None
@@ -146,12 +163,12 @@ class Resampling(Objective):
         weights = jnp.concatenate([jnp.where(pool.in_use, own, 0), jnp.where(counted, whole, 0)])
         return jnp.concatenate([heavy, jnp.minimum(visited, dataset.size - 1)]), weights
 
-    def refresh(self, state: Any, losses_of: LossesOf, key: Array, steps: int) -> tuple[Any, ...]:
-        loss_key, batch_key = jax.random.split(key)
+    def _evaluated(self, state: Any, losses_of: LossesOf, key: Array) -> tuple[Any, Array, Atoms]:
+        """The next pool, and this period's rows with their losses and masses."""
         rows, weights = self.dataset.rows, self.dataset.weights
         if state is not None:
             rows, weights = self._members(state, jax.random.fold_in(key, 2))
-        losses = self.dataset.losses(losses_of, loss_key, self.chunk, rows)
+        losses = self.dataset.losses(losses_of, jax.random.split(key)[0], self.chunk, rows)
         mask = jnp.isfinite(losses) if self.skips_nonfinite else None
         if state is not None and weights is not None:
             # A member of weight 0 is a repeat or padding, so it must not count as an unseen row.
@@ -160,9 +177,16 @@ class Resampling(Objective):
             offsets = (state.offsets + 1) % self._stratum_size
             state = _Pool(offsets, state.totals, rows[largest], mask[largest])
         log_weights = None if weights is None else safe_log(weights).astype(losses.dtype)
-        worst = refreshed(Atoms(losses, log_weights, mask), self.dataset.gamma, self.dataset.ball)
-        picks = self._sampler.sample(worst, batch_key, steps * self.batch_size).reshape(steps, -1)
-        return state, worst, Batch(rows[picks], picks)
+        return state, rows, Atoms(losses, log_weights, mask)
+
+    def _batches(self, worst: ResamplerState, rows: Array, key: Array, steps: int) -> Batch:
+        picks = self._sampler.sample(worst, jax.random.split(key)[1], steps * self.batch_size)
+        return Batch(rows[picks].reshape(steps, -1), picks.reshape(steps, -1))
+
+    def refresh(self, state: Any, losses_of: LossesOf, key: Array, steps: int) -> tuple[Any, ...]:
+        state, rows, atoms = self._evaluated(state, losses_of, key)
+        worst = refreshed(atoms, self.dataset.gamma, self.dataset.ball)
+        return state, worst, self._batches(worst, rows, key, steps)
 
     def __call__(self, losses: Array, state: Any, shared: Any, batch: Batch) -> tuple[Array, Any]:
         return self._sampler.loss(shared, batch.labels, losses), state
@@ -170,3 +194,40 @@ class Resampling(Objective):
     def visits_all(self, periods: int) -> bool:
         in_rotation = self._stratum_size == 1 or self.dataset.weights is None
         return in_rotation and periods >= self._stratum_size and not self.skips_nonfinite
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictedResampling(Resampling):
+    """Minibatches with `shift_in`, drawn from the worst case of the predicted losses.
+
+    Between refreshes the slopes follow a running regression of the batches' drift, and each batch's
+    mass is reassigned in the order of the new predictions. The state is the pool and those slopes.
+    """
+
+    @property
+    def _regression(self) -> Regression:
+        assert self.dataset.regression is not None
+        return lax.stop_gradient(self.dataset.regression)
+
+    def init(self, key: Array) -> Any:
+        return super().init(key), jnp.zeros_like(self._regression.precision[0])
+
+    def refresh(self, state: Any, losses_of: LossesOf, key: Array, steps: int) -> tuple[Any, ...]:
+        pool, rows, atoms = self._evaluated(state[0], losses_of, key)
+        regression = self._regression if pool is None else self._regression.of_rows(rows)
+        weights = jnp.exp(atoms.with_mask_in_weights().log_shares())
+        slopes = regression.slopes(*lax.stop_gradient((atoms.losses, weights)))
+        predicted = regression.predict(slopes).astype(atoms.losses.dtype)
+        gamma, ball = self.dataset.gamma, self.dataset.ball
+        worst = refreshed(dataclasses.replace(atoms, losses=predicted), gamma, ball, atoms.losses)
+        return (pool, slopes), (worst, slopes), self._batches(worst, rows, key, steps)
+
+    def __call__(self, losses: Array, state: Any, shared: Any, batch: Batch) -> tuple[Array, Any]:
+        (pool, slopes), (worst, refreshed_slopes) = state, shared
+        regression = self._regression.of_rows(batch.rows)
+        predictions = regression.predict(refreshed_slopes), regression.predict(slopes)
+        value = reranked_risk(worst, batch.labels, losses, predictions)
+        drift = lax.stop_gradient(losses) - worst.losses[batch.labels]
+        target = refreshed_slopes + regression.slopes(drift, worst.ratios[batch.labels, 0])
+        moved = slopes + (target - slopes) * (self.batch_size / (self.batch_size + _DRIFT_ROWS))
+        return value, (pool, jnp.where(jnp.isfinite(value), moved, slopes))

@@ -141,7 +141,7 @@ class Resampler:
         require_shape(rows, losses.shape, "rows", "one entry for each loss")
         if state.ratios is None:
             return _drifted_risk(state, rows, losses, self.gamma)
-        return _reranked_risk(state, rows, losses)
+        return reranked_risk(state, rows, losses)
 
 
 def resampler(gamma: Annotated[ArrayLike, ""], *, ball: Ball | None = None) -> Resampler:
@@ -186,32 +186,41 @@ def _as_vector(losses: ArrayLike, name: str) -> Array:
 _draw = jax.jit(draw, static_argnums=2)
 
 
-def constant_worst_case(atoms: Atoms, gamma: Array, ball: Ball | None) -> WorstCase:
-    """The worst case, whose only derivative is the risk's in gamma and the ball.
-
-    Training needs the weights too, so the risk is NaN unless the whole solution can be trusted.
-    """
-    atoms, unseen = lax.stop_gradient(atoms), ball is not None and ball._counts_unseen
+def trusted_worst_case(atoms: Atoms, gamma: Array, ball: Ball | None) -> WorstCase:
+    """Training needs the weights too, so the risk is NaN unless the whole solution is an answer."""
+    unseen = ball is not None and ball._counts_unseen
     atoms = include_unseen(atoms) if unseen else atoms.with_mask_in_weights()
     worst = worst_case_of(atoms, gamma, ball)
-    risk = nan_unless(is_answer(worst.status), worst.risk)
-    return dataclasses.replace(lax.stop_gradient(worst), risk=risk)
+    return dataclasses.replace(worst, risk=nan_unless(is_answer(worst.status), worst.risk))
+
+
+def constant_worst_case(atoms: Atoms, gamma: Array, ball: Ball | None) -> WorstCase:
+    """The worst case, whose only derivative is the risk's in gamma and the ball."""
+    worst = trusted_worst_case(lax.stop_gradient(atoms), gamma, ball)
+    return dataclasses.replace(lax.stop_gradient(worst), risk=worst.risk)
 
 
 @jax.jit
-def refreshed(atoms: Atoms, gamma: Array, ball: Ball) -> ResamplerState:
-    """Solves the whole dataset's worst case, and prepares the law that batches are drawn from."""
+def refreshed(atoms: Atoms, gamma: Array, ball: Ball, real: Array | None = None) -> ResamplerState:
+    """Solves the whole dataset's worst case, and prepares the law that batches are drawn from.
+
+    If the atoms hold predictions of the `real` losses, the state's losses and risk are the real
+    ones. Its `ratios` are then set for any ball, since a regression needs draws from the reference.
+    """
     worst = constant_worst_case(atoms, gamma, ball)
     atoms = lax.stop_gradient(atoms).with_mask_in_weights()
     log_chances, ratios = worst.measure.log_weights, None
-    if not ball._is_tilt:
+    if real is not None or not ball._is_tilt:
         reference, tilted = jnp.exp(atoms.log_shares()), jnp.exp(log_chances)
         losses = jnp.where((reference > 0) | (tilted > 0), atoms.losses, atoms.extremes()[1])
         chances = _chances(losses, reference, tilted)
         ratios = jnp.stack([reference, tilted], 1) / jnp.where(chances == 0, 1, chances)[:, None]
         log_chances = safe_log(chances)
-    cumulative = distribution_function(log_chances)
-    return ResamplerState(atoms.losses, cumulative, worst.risk, worst.beta, worst.status, ratios)
+    losses, risk, cumulative = atoms.losses, worst.risk, distribution_function(log_chances)
+    if real is not None:
+        losses, weights = lax.stop_gradient(real), worst.measure.weights.astype(real.dtype)
+        risk = nan_unless(jnp.isfinite(risk), jnp.where(weights == 0, 0, weights * losses).sum())
+    return ResamplerState(losses, cumulative, risk, worst.beta, worst.status, ratios)
 
 
 def _chances(losses: Array, reference: Array, worst: Array) -> Array:
@@ -228,15 +237,21 @@ def _chances(losses: Array, reference: Array, worst: Array) -> Array:
 
 
 @jax.jit
-def _reranked_risk(state: ResamplerState, rows: Array, losses: Array) -> Array:
-    """The estimate for a ball whose worst case is not a tilt: mass is reassigned by rank."""
+def reranked_risk(
+    state: ResamplerState, rows: Array, losses: Array, ranked_by: tuple[Array, Array] | None = None
+) -> Array:
+    """The estimate for a state with `ratios`: mass is reassigned by rank.
+
+    The ranks are those of the losses at the refresh and now, or else of the pair `ranked_by`.
+    """
     dtype = float_dtype(losses, state.losses)
     now, risk = losses.astype(dtype), state.risk.astype(dtype)
     then, ratios = (
         lax.stop_gradient(jnp.asarray(x)).at[rows].get(mode="fill").astype(dtype)
         for x in (state.losses, state.ratios)
     )
-    worst, weights = ratios[:, 1], reassigned(then, lax.stop_gradient(now), *ratios.T)
+    before, after = (lax.stop_gradient(x).astype(dtype) for x in ranked_by or (then, now))
+    worst, weights = ratios[:, 1], reassigned(before, after, *ratios.T)
     # The losses are centred on the refresh's risk, so that only the drift adds noise to the value.
     level = lax.stop_gradient(risk)
     change, mass = (weights * (now - level) - worst * (then - level)).mean(), worst.mean()

@@ -12,6 +12,7 @@ from jax import Array, lax
 from wcgibbs._core.pytree import PyTree, pytree_dataclass
 from wcgibbs._core.status import Checked, Status, first_status
 from wcgibbs._inputs.arrays import is_concrete
+from wcgibbs.train._collapse import has_collapsed
 from wcgibbs.train._loop import Checkpoint, History, Job, LoopState, Snapshot, compiled
 from wcgibbs.train._optimizers import Iterate, evaluation_params
 
@@ -48,6 +49,7 @@ class Fit(Checked):
         validation_history: The validation risk at each check, from before the first step to after
             the last; NaN once the run has stopped. None without `validation`.
         validation_steps: How many updates came before each of those checks.
+        collapsed: Whether `params` seem to give every row the same prediction, such as a coin flip.
     """
 
     params: PyTree
@@ -59,6 +61,7 @@ class Fit(Checked):
     validation_history: Annotated[Array, "checks"] | None = None
     validation_steps: Annotated[Array, "checks"] | None = None
     _last: Checkpoint | None = None  # Where training stopped, if that is not the step above.
+    collapsed: Annotated[Array, ""] | None = None
 
     def _advice(self) -> dict[Status, str]:
         after = f" (after {self.steps} steps)" if np.ndim(self.steps) == 0 else ""
@@ -98,9 +101,9 @@ def finish(job: Job, run: LoopState, history: History) -> Fit:
         risks, checked = history.risks[due], job.first.steps + due
     params, optimizer_state, state, steps = chosen
     resumable = run.good if not_the_iterate else None
-    return Fit(
-        params, optimizer_state, values[:-1], status, steps, state, risks, checked, resumable
-    )
+    collapsed = (status == Status.CONVERGED) & has_collapsed(job, chosen)
+    reported = values[:-1], status, steps, state, risks, checked
+    return Fit(params, optimizer_state, *reported, resumable, collapsed)
 
 
 def _diverged(
