@@ -1,14 +1,15 @@
-"""Defines and checks the flags, with only the standard library, so that `--help` is instant."""
+"""Defines the flags, with only the standard library, so that `--help` is instant."""
 
 import argparse
 import codecs
 import math
-import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
+
+from wcgibbs._cli.conflicts import ONE_CLASS_METRICS, conflicts
+from wcgibbs._cli.paths import as_input, unwritable
 
 _BALLS = {
     "kl": "KL",
@@ -20,6 +21,8 @@ _BALLS = {
     "wang": "Wang",
 }
 _BALL_NAMES = ", ".join([*_BALLS, "cressie-read:POWER"])
+_MEAN_LOSSES = ["log-loss", "error", "squared", "absolute", "brier"]
+_METRICS = [*_MEAN_LOSSES, "accuracy", *ONE_CLASS_METRICS, "rmse"]
 _COLUMNS: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "COL"}
 _LOSS_USAGE = "(--loss COL ... | --accuracy COL | --label COL --prediction COL ... --metric M)"
 _FILES = (
@@ -27,14 +30,19 @@ _FILES = (
     "Parquet files; or - for standard input. a.b names a nested field"
 )
 _STATUS = "Exit status: 0; 1 if the limit is reached within --require-gamma; 2 on any failure."
+_NOT_IN_EVERY_COMMAND = ("model", "cluster", "gate", "at_least")
 _NEGATIVE_NUMBER = re.compile(r"-[\d.]+[eE][+-]?\d+|-\d+\.")
 # Each of these was accepted for its flag before a newer flag began with the same letters.
-_ABBREVIATIONS = {"--d": "--decimal", "--j": "--json", "--lo": "--loss", "--m": "--metric"}
+_ABBREVIATIONS = {
+    "--a": "--accuracy",
+    "--d": "--decimal",
+    "--g": "--gamma",
+    "--ga": "--gamma",
+    "--j": "--json",
+    "--lo": "--loss",
+    "--m": "--metric",
+}
 _GAP_ABBREVIATIONS = {"--cl": "--clip"}
-
-STANDARD_INPUT = Path("-")  # Compared by identity, since the file ./- has an equal path.
-DISTANCES = ("squared", "absolute", "rmse")
-ONE_CLASS_METRICS = ("precision", "recall", "f1", "auc")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -45,20 +53,21 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         epilog=_STATUS,
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
-    parser.set_defaults(model=None, cluster=None)  # Not every command has these flags.
+    parser.set_defaults(**dict.fromkeys(_NOT_IN_EVERY_COMMAND))
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     audit = commands.add_parser(
         "audit",
         prog="wcgibbs audit",
         usage=f"%(prog)s FILE {_LOSS_USAGE} [options]",
-        help="the worst mean loss under a shift, and who bears it",
-        description="The worst mean loss under a shift of radius gamma, and who bears it. "
+        help="the worst loss or metric under a shift, and who bears it",
+        description="The worst loss or metric under a shift of radius gamma, and who bears it. "
         "Several losses or predictions are compared as models.",
         epilog=_STATUS,
     )
-    audit.add_argument("file", type=_input, metavar="FILE", help=_FILES)
-    _add_losses(audit)
+    audit.add_argument("file", type=as_input, metavar="FILE", help=_FILES)
+    _add_losses(audit, _METRICS)
     _add_shift(audit)
+    _add_audit_gate(audit)
     gap = commands.add_parser(
         "gap",
         prog="wcgibbs gap",
@@ -67,10 +76,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description="Splits the mean test loss minus the mean training loss into a change in the "
         "mix of groups, and the rest.",
     )
-    gap.add_argument("train", type=_input, metavar="TRAIN", help=_FILES)
-    gap.add_argument("test", type=_input, metavar="TEST", help="the same columns, on the test rows")
+    gap.add_argument("train", type=as_input, metavar="TRAIN", help=_FILES)
+    gap.add_argument(
+        "test", type=as_input, metavar="TEST", help="the same columns, on the test rows"
+    )
     gap.add_argument("--by", **_COLUMNS, required=True, help="the groups; several are crossed")
-    _add_losses(gap)
+    _add_losses(gap, _MEAN_LOSSES)
     for command in (audit, gap):
         _add_rows(command, long_format=command is audit)
         _add_output(command)
@@ -84,30 +95,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.exit()
     if options.command is None:
         parser.error("choose a command: audit or gap")
-    if problem := _conflict(options) or _unwritable(options):
+    if problem := next(conflicts(options), None) or unwritable(options):
         commands.choices[options.command].error(problem)
     return options
-
-
-def input_paths(options: argparse.Namespace) -> list[Path]:
-    """The files that the command is about, and then those of `--join`."""
-    own = [options.file] if options.command == "audit" else [options.train, options.test]
-    return own + options.join
-
-
-def short_name(path: Path) -> str:
-    return "standard input" if path is STANDARD_INPUT else path.absolute().name
-
-
-def parquet_files(folder: Path) -> list[Path]:
-    """A folder's Parquet files, but for those that its writer hides behind a dot or underscore."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in (".parquet", ".pq")
-        and path.is_file()
-        and not any(x[0] in "._" and "=" not in x for x in path.relative_to(folder).parts)
-    )
 
 
 def _respelt(words: Sequence[str]) -> list[str]:
@@ -122,12 +112,8 @@ def _respelt(words: Sequence[str]) -> list[str]:
     return respelt
 
 
-def _input(name: str) -> Path:
-    return STANDARD_INPUT if name == "-" else Path(name)
-
-
-def _add_losses(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the loss of each row")
+def _add_losses(parser: argparse.ArgumentParser, metrics: list[str]) -> None:
+    group = parser.add_argument_group("the loss or metric")
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument("--loss", **_COLUMNS, help="a column of losses")
     source.add_argument("--accuracy", **_COLUMNS, help="the loss is one minus this column")
@@ -139,20 +125,15 @@ def _add_losses(parser: argparse.ArgumentParser) -> None:
         help="predicted values, the probability of class 1, a list of probabilities, or a column "
         "for each class, listed or as a pattern such as 'p_{class}' (default: '{class}')",
     )
-    add(
-        "--metric",
-        choices=["log-loss", "error", "squared", "absolute", "brier"],
-        metavar="M",
-        help="%(choices)s",
-    )
+    add("--metric", choices=metrics, metavar="M", help="%(choices)s")
     add("--logits", action="store_true", help="the predictions are logits, not probabilities")
     add("--classes", **_COLUMNS | {"metavar": "LABEL"}, help="all classes, in the model's order")
-    add("--positive", metavar="LABEL", help="the class whose probability one column holds")
+    add("--positive", metavar="LABEL", help="the positive class, which one column scores")
     add(
         "--threshold",
         type=_number("a number"),
         metavar="T",
-        help="for error: a score of T or more predicts the positive class (default: 0.5)",
+        help="a score of T or more predicts the positive class (default: 0.5)",
     )
     add(
         "--clip",
@@ -164,7 +145,6 @@ def _add_losses(parser: argparse.ArgumentParser) -> None:
 
 def _add_shift(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the shift").add_argument
-    radius = _number("a radius of 0 or more", lambda x: x >= 0)
     add("--by", **_COLUMNS, help="report on these groups; several columns are crossed")
     add("--shift-in", **_COLUMNS, help="let only these columns shift, and find the worst slices")
     add("--categorical", **_COLUMNS, help="columns of --shift-in whose numbers are only names")
@@ -175,15 +155,9 @@ def _add_shift(parser: argparse.ArgumentParser) -> None:
         "--gamma",
         action="extend",
         nargs="+",
-        type=radius,
+        type=_radius,
         metavar="G",
         help="the radii to report (default: 0.001 to 1)",
-    )
-    add(
-        "--limit",
-        type=_number("a number"),
-        metavar="X",
-        help="the largest acceptable mean loss; with --accuracy, the largest error rate",
     )
     add(
         "--range",
@@ -192,11 +166,40 @@ def _add_shift(parser: argparse.ArgumentParser) -> None:
         metavar=("LOW", "HIGH"),
         help="the least and the largest loss that can occur; adds a bound that is certified",
     )
+
+
+def _add_limit(parser: argparse.ArgumentParser) -> Any:
+    """Returns the function that adds a flag to the same section of the help."""
+    group = parser.add_argument_group("the limit, and the exit status")
+    add = group.add_mutually_exclusive_group().add_argument
+    add(
+        "--limit",
+        type=_number("a number"),
+        metavar="X",
+        help="the largest acceptable loss; with --accuracy, the largest error rate",
+    )
+    add(
+        "--at-least",
+        type=_number("a number from 0 to 1, such as 0.8 for 80%", lambda x: 0 <= x <= 1),
+        metavar="X",
+        help="the least acceptable accuracy, precision, recall, F1 or AUC",
+    )
+    return group.add_argument
+
+
+def _add_audit_gate(parser: argparse.ArgumentParser) -> None:
+    add = _add_limit(parser)
     add(
         "--require-gamma",
-        type=radius,
+        type=_radius,
         metavar="G",
         help="exit with 1 if a shift of radius G or less reaches the limit",
+    )
+    add(
+        "--gate",
+        choices=["estimate", "interval", "columns", "certificate"],
+        metavar="WHAT",
+        help="what --require-gamma reads: %(choices)s (default: estimate)",
     )
 
 
@@ -206,7 +209,7 @@ def _add_rows(parser: argparse.ArgumentParser, long_format: bool) -> None:
     add(
         "--join",
         action="append",
-        type=_input,
+        type=as_input,
         default=[],
         metavar="FILE",
         help="take columns from this file too, by the keys of --on or else by position",
@@ -253,6 +256,10 @@ def _number(wanted: str, allowed: Callable[[float], bool] = math.isfinite) -> An
     return convert
 
 
+def _radius(text: str) -> float:
+    return _number("a radius of 0 or more", lambda x: x >= 0)(text)
+
+
 def _ball(text: str) -> tuple[str, tuple[float, ...]]:
     """Returns the name of a class in `wcgibbs.balls`, and the arguments to build it with."""
     name, _, power = text.lower().replace("_", "-").partition(":")
@@ -270,85 +277,3 @@ def _encoding(name: str) -> str:
         return codecs.lookup(name).name
     except LookupError:
         raise argparse.ArgumentTypeError(f"{name!r} is no known encoding") from None
-
-
-def _conflict(options: argparse.Namespace) -> str | None:
-    """Explains why the flags do not go together, such as when one would have no effect."""
-    given = {name for name, value in vars(options).items() if value is not None and value != []}
-    given -= set() if options.logits else {"logits"}
-    needs = {
-        "logits": "label",
-        "classes": "label",
-        "model": "on",
-        "label": "metric",
-        "metric": "label",
-        "prediction": "label",
-        "positive": "label",
-        "dates": "shift_in",
-        "require_gamma": "limit",
-    }
-    for flag, other in needs.items():
-        if flag in given and other not in given:
-            return f"--{flag} needs --{other}".replace("_", "-")
-    for flag, metric in {"clip": "log-loss", "threshold": "error"}.items():
-        if flag in given and options.metric != metric:
-            return f"--{flag} needs --metric {metric}"
-    if options.metric in ("squared", "absolute") and not options.prediction:
-        return f"--metric {options.metric} needs --prediction"
-    if "on" in given and not given & {"join", "model"}:
-        return "--on needs --join or --model"
-    if options.model in options.on:
-        return "--on takes the columns that identify an example, and not that of --model"
-    if options.command != "audit" and "join" in given and "on" not in given:
-        return "--join needs --on here, since it is joined to both files"
-    paths = input_paths(options)
-    if sum(path is STANDARD_INPUT for path in paths) > 1:
-        return "only one file can come from standard input"
-    if "rows" in given and all(
-        x.suffix and ".json" not in map(str.lower, x.suffixes) for x in paths
-    ):
-        return "--rows needs a JSON document, with the extension .json"
-    if options.logits and "threshold" in given and not 0 < options.threshold < 1:
-        return (
-            "with --logits, --threshold is a probability; omit --logits to cut the logits as such"
-        )
-    if "categorical" in given and not set(options.categorical) <= set(options.shift_in):
-        return "--categorical takes columns that --shift-in names"
-    if "range" in given and options.range[0] >= options.range[1]:
-        return "--range takes the least loss and then the largest, as in --range 0 1"
-    if len(set(options.classes)) < len(options.classes):
-        return "--classes names a class twice"
-    for flag in ("loss", "accuracy", "prediction"):
-        if len(set(names := getattr(options, flag))) < len(names):
-            return f"--{flag} names a column twice"
-    return None
-
-
-def _unwritable(options: argparse.Namespace) -> str | None:
-    """Explains why an output file cannot be written. Checking first means that no work is lost."""
-    if options.html == "-":
-        return "--html takes the name of a file"
-    inputs = input_paths(options)
-    inputs += [file for path in inputs if path.is_dir() for file in parquet_files(path)]
-    taken = set(map(_identity, inputs))
-    for flag in ("json", "html"):
-        if (name := getattr(options, flag)) in (None, "-"):
-            continue
-        path = Path(name)
-        if (identity := _identity(path)) in taken:
-            return f"--{flag} would overwrite {name!r}, which this command also uses"
-        if path.is_dir() or not (folder := path.resolve().parent).is_dir():
-            return f"--{flag} must name a file in a folder that exists; got {name!r}"
-        if not os.access(path if path.exists() else folder, os.W_OK):
-            return f"--{flag} has no permission to write {name!r}"
-        taken.add(identity)
-    return None
-
-
-def _identity(path: Path) -> object:
-    """A value that is equal for any two names of one file, hard links included."""
-    try:
-        status = os.fstat(0) if path is STANDARD_INPUT else path.stat()
-    except FileNotFoundError:
-        return path.resolve()
-    return status.st_dev, status.st_ino

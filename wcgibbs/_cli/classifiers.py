@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wcgibbs._cli.arguments import ONE_CLASS_METRICS
 from wcgibbs._cli.cells import caseless
 from wcgibbs._cli.class_scores import ROUNDING, ClassScores, probabilities
+from wcgibbs._cli.conflicts import ONE_CLASS_METRICS, THRESHOLDED
 from wcgibbs._cli.messages import count, quote, quote_some
 from wcgibbs._cli.results import ResultsFile, label_of
 from wcgibbs._inputs.labels import Coded
@@ -34,7 +34,7 @@ Scored = np.ndarray | OneClass  # An array holds each row's loss.
 def holds_scores(file: ResultsFile, labels: Coded, name: str) -> bool:
     """Whether a column of predictions scores one class, and does not name classes."""
     options = file.options
-    if options.metric not in (*_ERRORS, "precision", "recall", "f1"):
+    if options.metric not in THRESHOLDED:
         return True
     if options.threshold is not None or options.logits:
         return True

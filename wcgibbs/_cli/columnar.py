@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wcgibbs._cli.arguments import parquet_files
 from wcgibbs._cli.cells import END_ROWS, Cells, Names, Tick, Wanted, require_equal_lengths
 from wcgibbs._cli.messages import count, quote
+from wcgibbs._cli.paths import parquet_files
 
 _TRAILING_ZEROS = r"\.0+$|(\.\d*[1-9])0+$"
 

@@ -1,83 +1,98 @@
-"""Calls the library on the columns that were read, writes the reports, and applies the gate."""
+"""Calls the library on the columns that were read, and writes the reports."""
 
 import dataclasses
+import functools
 import importlib
 import json
-import math
 import warnings
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from wcgibbs import balls
+import numpy as np
+
+from wcgibbs import balls, metrics
+from wcgibbs._audit.arguments import as_report_gammas
 from wcgibbs._audit.audit import audit
 from wcgibbs._audit.comparison import ModelComparison, compare_models
 from wcgibbs._audit.result import Audit
-from wcgibbs._cli.arguments import short_name
+from wcgibbs._cli.classifiers import OneClass, Scored
+from wcgibbs._cli.gates import passes_audit_gate
 from wcgibbs._cli.inputs import FileInputs
-from wcgibbs._cli.messages import quote, say
+from wcgibbs._cli.paths import short_name
 from wcgibbs._generalization.attribution import attribute_gap
 from wcgibbs._inputs.labels import show
-from wcgibbs._report.blocks import Report, Table, figures_of
+from wcgibbs._report.blocks import FIGURES, Heading, Item, Report, Table, figures_of
+from wcgibbs.metrics._ratios import Mean
+
+_LOSS_NAMES = {
+    "log-loss": "log-loss",
+    "error": "error rate",
+    "squared": "mean squared error",
+    "absolute": "mean absolute error",
+    "brier": "Brier score",
+}
 
 
-def run(inputs: list[FileInputs], options: Namespace) -> tuple[str, dict[str, Audit]]:
-    """Writes the JSON and HTML files. Returns the text to print, and each model's audit."""
+def run(inputs: list[FileInputs], options: Namespace) -> tuple[str, Callable[[], bool]]:
+    """Writes the JSON and HTML files. Returns the text to print, and the gate to apply then."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # The report repeats these warnings.
         if options.command == "audit":
             result, audits = _audit(inputs[0], options)
+            gate: Callable[[], bool] = functools.partial(passes_audit_gate, audits, options)
             title = f"Audit of {short_name(options.file)}"
         else:
-            result, audits = _gap(inputs[0], inputs[1], options), {}
+            result, gate = _gap(inputs[0], inputs[1], options), lambda: True
             title = f"Gap from {short_name(options.train)} to {short_name(options.test)}"
     if options.json not in (None, "-"):
         _save(options.json, result.to_json() + "\n")
     if options.html:
         importlib.import_module("wcgibbs.plot")  # This registers the figures of each report.
         _save(options.html, result.to_html(title))
-    return result.to_json() if options.json == "-" else str(result), audits
+    return result.to_json() if options.json == "-" else str(result), gate
 
 
-def passes_gate(audits: dict[str, Audit], options: Namespace) -> bool:
-    """Whether every model stays below the limit up to `--require-gamma`. Says so for each one."""
-    if (required := getattr(options, "require_gamma", None)) is None:
-        return True
-    passes = True
-    for name, report in audits.items():
-        risk = f"the {'error rate' if options.accuracy else 'risk'} of {quote(name)}"
-        if report.breaking_gamma is None or math.isnan(report.breaking_gamma):
-            raise ValueError(f"the radius at which {risk} reaches the limit could not be computed")
-        if report.breaking_gamma > required:
-            say(f"ok: {risk} stays below {report.limit:g} up to gamma = {required:g}")
-        else:
-            passes = False
-            say(
-                f"failed: {risk} reaches {report.limit:g} at gamma = "
-                f"{report.breaking_gamma:.4g}, within the required {required:g}"
-            )
-    return passes
+def _as_metric(scored: Scored, options: Namespace) -> np.ndarray | metrics.Metric:
+    """What the library takes for one model. A metric gives the report its name and its units."""
+    if isinstance(scored, OneClass):
+        return getattr(metrics, options.metric)(*scored)
+    if options.metric == "accuracy" or options.at_least is not None:
+        # `metrics.accuracy` takes classes, but a row of `--accuracy` may have partial credit.
+        return Mean(scored, name="accuracy", _link_name="complement")
+    if options.metric == "rmse":
+        return metrics.rmse(np.sqrt(scored), np.zeros(len(scored)))
+    name = _LOSS_NAMES.get("error" if options.accuracy else options.metric)
+    return scored if name is None else Mean(scored, name=name, _link_name="same")
+
+
+def _limit(options: Namespace) -> float | None:
+    return options.limit if options.at_least is None else options.at_least
 
 
 def _audit(inputs: FileInputs, options: Namespace) -> tuple[Any, dict[str, Audit]]:
     """Audits one model, or compares several. Those are audited too if a flag needs an audit."""
-    columns = inputs.columns
+    columns, gammas = inputs.columns, options.gamma
+    losses = {name: _as_metric(x, options) for name, x in inputs.losses.items()}
+    if options.gate in ("interval", "columns"):  # These gates read the report at their radius.
+        gammas = np.union1d(as_report_gammas(gammas, rows=0), options.require_gamma)
     shared = {
-        "gammas": options.gamma,
+        "gammas": gammas,
         "ball": options.ball and getattr(balls, options.ball[0])(*options.ball[1]),
         "weights": columns["weights"],
         "cluster": columns["cluster"],
         "progress": options.progress,
     }
-    audit_only = {"limit": options.limit, "loss_range": options.range}
+    audit_only = {"limit": _limit(options), "loss_range": options.range}
     audit_only |= {"by": columns["by"], "shift_in": columns["shift_in"]}
     audits = {}
-    if len(inputs.losses) == 1 or any(value is not None for value in audit_only.values()):
-        audits = {name: audit(x, **shared, **audit_only) for name, x in inputs.losses.items()}
-    if len(inputs.losses) == 1:
+    if len(losses) == 1 or any(value is not None for value in audit_only.values()):
+        audits = {name: audit(x, **shared, **audit_only) for name, x in losses.items()}
+    if len(losses) == 1:
         (report,) = audits.values()
         return _with_warnings(report, inputs.warnings), audits
-    comparison = _with_warnings(compare_models(inputs.losses, **shared), inputs.warnings)
+    comparison = _with_warnings(compare_models(losses, **shared), inputs.warnings)
     return _AuditedModels(comparison, audits) if audits else comparison, audits
 
 
@@ -113,18 +128,13 @@ class _AuditedModels(Report):
 
     def _blocks(self) -> list[str | Table]:
         ranking, *blocks = self.comparison._blocks()
-        limits = []
+        verdicts = []
         for name, report in self.audits.items():
-            answer, *details = report._blocks()
-            blocks += [f"Model {show(name)}. {answer}", *details]
-            if report.breaking_gamma == math.inf:
-                limits.append(f"{show(name)} never reaches the limit of {report.limit:g}.")
-            elif report.limit is not None:
-                limits.append(
-                    f"{show(name)} reaches the limit of {report.limit:g} at gamma = "
-                    f"{report.breaking_gamma:.4g}."
-                )
-        return [" ".join([*limits, str(ranking)]), *blocks]
+            own = [block for block in report._blocks() if block != FIGURES]
+            blocks += [Heading(f"Audit of {show(name)}"), *own]
+            if report.limit is not None:
+                verdicts.append(Item(f"{show(name)}. {own[0]}"))
+        return [ranking, *verdicts, *blocks]
 
 
 @figures_of.register

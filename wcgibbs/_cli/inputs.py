@@ -114,5 +114,6 @@ def _limit_warnings(options: Namespace) -> list[str]:
         return [f"{rule} A limit of {limit:g} is never reached."]
     return [
         f"{rule} A limit of {limit:g} lets the accuracy fall to {1 - limit:g}. To require an "
-        f"accuracy of {limit:g}, pass --limit {1 - limit:g}."
+        f"accuracy of {limit:g}, pass --limit {1 - limit:g}"
+        + (f" or --at-least {limit:g}." if options.accuracy else ".")
     ]

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from wcgibbs._cli import class_scores, classifiers
-from wcgibbs._cli.arguments import DISTANCES
 from wcgibbs._cli.cells import caseless
 from wcgibbs._cli.classifiers import Scored
+from wcgibbs._cli.conflicts import DISTANCES
 from wcgibbs._cli.joins import read_table
 from wcgibbs._cli.messages import quote
 from wcgibbs._cli.results import ResultsFile

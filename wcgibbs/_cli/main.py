@@ -36,15 +36,15 @@ def _run(options: Namespace) -> int:
     if options.html:
         importlib.import_module("matplotlib")  # If it is missing, say so before the work.
     inputs = [audit_inputs(options)] if options.command == "audit" else gap_inputs(options)
-    from wcgibbs._cli.commands import passes_gate, run
+    from wcgibbs._cli.commands import run
 
-    output, audits = run(inputs, options)
+    output, passes_gate = run(inputs, options)
     try:
         with contextlib.suppress(BrokenPipeError):  # The reader, such as `head`, has seen enough.
             write_line(sys.stdout, output)
     except OSError as error:
         raise OSError(error.errno, error.strerror, "standard output") from None
-    return 0 if passes_gate(audits, options) else _LIMIT_REACHED
+    return 0 if passes_gate() else _LIMIT_REACHED
 
 
 def _reason(error: BaseException) -> str:

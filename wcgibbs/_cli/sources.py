@@ -13,11 +13,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from wcgibbs._cli.arguments import STANDARD_INPUT, input_paths
 from wcgibbs._cli.cells import Cells, Wanted
 from wcgibbs._cli.columnar import read_numpy, read_parquet, read_parquet_folder
 from wcgibbs._cli.delimited import read_delimited
 from wcgibbs._cli.json_files import read_json, read_json_lines
+from wcgibbs._cli.paths import STANDARD_INPUT, input_paths
 from wcgibbs._cli.workbooks import read_workbook
 from wcgibbs._report.progress import progress_bar
 
