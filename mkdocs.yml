@@ -59,6 +59,7 @@ nav:
       - command-line.md
       - files.md
       - auditing.md
+      - new-data.md
   - Say what may shift:
       - choosing-gamma.md
       - balls.md

@@ -10,6 +10,8 @@ if not _cli.is_starting():
     from wcgibbs._audit.certificate import CertifiedCurve
     from wcgibbs._audit.comparison import ModelComparison, compare_models
     from wcgibbs._audit.findings import AuditCurve, ColumnSummary, Group, IntervalCurve, Row, Slice
+    from wcgibbs._audit.new_data.audit_shift import audit_shift
+    from wcgibbs._audit.new_data.result import ColumnShift, ShiftAudit
     from wcgibbs._audit.result import Audit
     from wcgibbs._core.status import Status
     from wcgibbs._generalization.attribution import Cell, GapAttribution, attribute_gap
@@ -52,6 +54,7 @@ __all__ = [
     "AuditCurve",
     "Cell",
     "CertifiedCurve",
+    "ColumnShift",
     "ColumnSummary",
     "ExpectedGap",
     "GapAttribution",
@@ -67,6 +70,7 @@ __all__ = [
     "RiskCurve",
     "Row",
     "SaddlePoint",
+    "ShiftAudit",
     "Slice",
     "Status",
     "WorstCase",
@@ -74,6 +78,7 @@ __all__ = [
     "align",
     "attribute_gap",
     "audit",
+    "audit_shift",
     "balls",
     "best_case_risk",
     "bounds",

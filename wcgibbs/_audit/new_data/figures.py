@@ -1,0 +1,77 @@
+"""The two charts of a `ShiftAudit`'s page.
+
+They are plain SVG with each label above its line, so that they stay legible on a phone.
+"""
+
+import html
+import math
+from typing import NamedTuple
+
+from wcgibbs._audit.new_data import wording
+from wcgibbs._audit.new_data.result import ShiftAudit
+from wcgibbs._inputs.labels import show
+from wcgibbs._report.blocks import figures_of
+
+_WIDTH, _MARGIN, _LINE = 400, 30, 40
+_MOST_BARS, _LONGEST_NAME = 4, 40
+_BAR = 'stroke="#a5c8e1" stroke-width="8"'
+
+
+class _Line(NamedTuple):
+    """A labelled dot at `value`, on a bar from `low` to `high`."""
+
+    label: str
+    value: float
+    low: float
+    high: float
+
+
+@figures_of.register
+def _figures(report: ShiftAudit) -> list[tuple[str, bytes]]:
+    if not math.isfinite(report.low + report.high):
+        return []
+    points = {"reference rows": (report.reference,) * 3}
+    if report.labelled_rows and math.isfinite(report.without_labels):
+        points["new rows, as expected without their labels"] = (report.without_labels,) * 3
+    points["new rows, with the 95% interval"] = report.estimate, report.low, report.high
+    lines = [_Line(f"{k}: {wording.number(report, x[0])}", *x) for k, x in points.items()]
+    limit = report.limit if report.limit is not None and math.isfinite(report.limit) else None
+    charts = [(f"The {show(report.metric)}, before and after", _chart(lines, limit, "limit"))]
+    bars = [
+        _Line(f"{show(x.name)[:_LONGEST_NAME]}: {wording.change(x.effect)}", x.effect, 0, x.effect)
+        for x in report.columns[:_MOST_BARS]
+        if math.isfinite(x.effect)
+    ]
+    if bars:
+        charts.append(("Its change if only one column had moved", _chart(bars, 0, "no change")))
+    return charts
+
+
+def _chart(lines: list[_Line], mark: float | None, mark_name: str) -> bytes:
+    """Draws the lines on one scale, and a mark on each at one value."""
+    values = [x for line in lines for x in line[1:]] + ([] if mark is None else [mark])
+    least, span = min(values), max(values) - min(values)
+
+    def place(value: float) -> str:
+        return f"{_MARGIN + (_WIDTH - 2 * _MARGIN) * ((value - least) / span if span else 0.5):.1f}"
+
+    shapes, bottom = [], _LINE * len(lines)
+    for i, line in enumerate(lines):
+        y = _LINE * i + 27
+        shapes += [
+            f'<text y="{y - 12}">{html.escape(line.label)}</text>',
+            f'<path d="M0 {y}H{_WIDTH}" stroke="#ddd"/>',
+            f'<path d="M{place(line.low)} {y}H{place(line.high)}" {_BAR}/>',
+            f'<circle cx="{place(line.value)}" cy="{y}" r="5" fill="#1f77b4"/>',
+        ]
+        if mark is not None:
+            shapes.append(
+                f'<path d="M{place(mark)} {y - 9}v18" stroke="#c62828" stroke-width="2"/>'
+            )
+    if mark is not None:
+        style = 'text-anchor="middle" fill="#c62828"'
+        shapes.append(f'<text x="{place(mark)}" y="{bottom + 10}" {style}>{mark_name}</text>')
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {bottom + 16}" '
+        f'font-family="system-ui, sans-serif" font-size="13">{"".join(shapes)}</svg>'
+    ).encode()

@@ -1,0 +1,274 @@
+"""The text of a `ShiftAudit`, for a reader who has never heard of KL."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import scipy
+
+from wcgibbs._audit.new_data.estimates import LEAST_OVERLAP
+from wcgibbs._audit.units import FEW_UNITS, Units
+from wcgibbs._inputs.labels import show
+from wcgibbs._report.blocks import FIGURES, Heading, Item, Table, Verdict, digits_for
+
+if TYPE_CHECKING:
+    from wcgibbs._audit.new_data.result import ColumnShift, ShiftAudit
+
+COLUMNS_SHOWN = 8
+_FULL_OVERLAP = 0.99  # Above this, the unmatched rows are not worth a sentence.
+_NO_DISTANCE = 0.005
+
+
+def number(report: ShiftAudit, value: float) -> str:
+    """A value of the metric, with enough digits to tell the report's values apart."""
+    values = report.low, report.high, report.estimate
+    spread = max((abs(x - report.reference) for x in values if math.isfinite(x)), default=0)
+    digits = digits_for(report.reference, spread) - 1
+    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"
+
+
+def change(value: float) -> str:
+    return f"{value:+,.0f}" if 100 <= abs(value) < 1e15 else f"{value:+.{2 + (abs(value) > 1)}g}"
+
+
+def blocks(report: ShiftAudit) -> list[str | Table]:
+    found: list[str | Table] = [_verdict(report), _explanation(report)]
+    found += [Heading("What to do next"), *map(Item, _advice(report)), FIGURES]
+    found += [Heading("How the data moved"), _movement(report), *_column_blocks(report)]
+    if report.gamma_needed:
+        found += [Heading("The size of this shift"), _gamma_sentence(report.gamma_needed)]
+    if report.warnings:
+        found += [Heading("Caveats"), *(f"Warning: {warning}" for warning in report.warnings)]
+    return found
+
+
+def _declined(report: ShiftAudit) -> bool:
+    return math.isnan(report.without_labels)
+
+
+def _labels_moved(report: ShiftAudit) -> bool:
+    low, high = report.from_labels_low, report.from_labels_high
+    return low is not None and high is not None and (low > 0 or high < 0)
+
+
+def _is_worse(report: ShiftAudit, difference: float | None) -> bool:
+    return (difference or 0) * (-1 if report.higher_is_better else 1) > 0
+
+
+def _verdict(report: ShiftAudit) -> Verdict:
+    name, before = show(report.metric), number(report, report.reference)
+    if math.isnan(report.estimate):
+        return Verdict(
+            f"No estimate: the {report.new_rows:,} new rows are too unlike the reference rows to "
+            f"tell their {name} without labels. It was {before} on the reference rows.",
+            "doubtful",
+        )
+    verb = "is" if report.labelled_rows == report.new_rows else "is estimated at"
+    value, low, high = (number(report, x) for x in (report.estimate, report.low, report.high))
+    text = (
+        f"The {name} on the {report.new_rows:,} new rows {verb} {value} (95% interval {low} to "
+        f"{high}), against {before} on the reference rows."
+    )
+    if report.verdict is None:
+        return Verdict(text, "plain")
+    limit = f"the limit of {report.limit:.10g}"
+    if report.verdict == "unclear":
+        return Verdict(f"Too close to call against {limit}. {text}", "doubtful")
+    if report.verdict == "beyond":
+        return Verdict(
+            f"{'Worse' if report.labelled_rows else 'Likely worse'} than {limit}. {text}", "bad"
+        )
+    if report.labelled_rows:
+        return Verdict(f"Within {limit}. {text}", "good")
+    return Verdict(f"Within {limit}, as far as unlabelled rows can show. {text}", "plain")
+
+
+def _explanation(report: ShiftAudit) -> str:
+    """Where the estimate comes from, and what changed the metric."""
+    if report.gap is None:
+        if _declined(report):
+            return f"The largest difference is that {_move(report.columns[0])}."
+        text = (
+            f"No new row has a label, so the {report.rows:,} reference rows were reweighted to "
+            "resemble the new ones. That cannot see a change in how the labels depend on the "
+            "columns."
+        )
+        if report.kl < _NO_DISTANCE:
+            return text
+        return f"{text} The change that matters most is that {_move(report.columns[0])}."
+    which = "Every new row has"
+    if report.labelled_rows < report.new_rows:
+        count = report.labelled_rows
+        which = f"{count:,} of the new rows {'has' if count == 1 else 'have'}"
+    if _declined(report):
+        return (
+            f"{which} a label. The change of {change(report.gap)} cannot be split by cause, "
+            f"because the tables are too unlike: {_move(report.columns[0])}."
+        )
+    parts = (
+        report.from_features,
+        report.from_labels,
+        report.from_labels_low,
+        report.from_labels_high,
+    )
+    mix, labels, low, high = (change(x or 0) for x in parts)
+    return (
+        f"{which} a label. Of the change of {change(report.gap)}, {mix} comes from a different mix "
+        f"of rows. The other {labels} (95% interval {low} to {high}) comes from the labels: rows "
+        "that look alike now have different results"
+        f"{'.' if _labels_moved(report) else ', unless that is only noise.'}"
+    )
+
+
+def _move(column: ColumnShift) -> str:
+    return (
+        f'"{column.description}" holds for {_share(column.new_share)} of the new rows and '
+        f"{_share(column.share)} of the reference rows"
+    )
+
+
+def _share(share: float) -> str:
+    return f"{abs(share):.1%}" if 0.0005 < min(share, 1 - share) < 0.01 else f"{abs(share):.0%}"
+
+
+def _advice(report: ShiftAudit) -> list[str]:
+    steps, first = [], show(report.columns[0].name)
+    if not report.labelled_rows:
+        purpose = "measure it directly" if _declined(report) else "check this estimate"
+        steps.append(f"Label a random hundred or more of the new rows, to {purpose}.")
+    elif report.verdict == "unclear":
+        more = "Label" if report.labelled_rows < report.new_rows else "Collect"
+        steps.append(f"{more} more new rows. Four times as many labels halve the interval.")
+    if _declined(report):
+        steps.append(
+            f"Check {first} for a change of unit, coding or collection. If it is an id or a date, "
+            "or the model does not depend on it, leave it out and run this again."
+        )
+    elif _labels_moved(report) and _is_worse(report, report.from_labels):
+        steps.append(
+            "Retrain or recalibrate on new labels, or look for a column that is missing here. "
+            "Reweighting the old rows would not mend the part that comes from the labels."
+        )
+    if report.verdict != "within" and _mix_hurts(report):
+        steps.append(
+            f"Look at the model's errors across {first}, and train on rows like the new ones."
+        )
+    if report.limit is None:
+        steps.append(
+            f"Set a limit, the worst {show(report.metric)} that you accept, for a verdict."
+        )
+    return steps or ["Nothing now. Run this again as more rows arrive."]
+
+
+def _mix_hurts(report: ShiftAudit) -> bool:
+    """Whether the columns moved, and that explains a good part of a change for the worse."""
+    total = report.estimate - report.reference
+    mix = total if report.from_features is None else report.from_features
+    matters = report.kl >= _NO_DISTANCE and abs(mix) > abs(total) / 4
+    return matters and _is_worse(report, total) and _is_worse(report, mix)
+
+
+def _movement(report: ShiftAudit) -> str:
+    text = "The columns show no clear difference between the two tables."
+    if report.kl >= _NO_DISTANCE:
+        text = (
+            f"The columns moved about as far as if {_yardstick(report.kl)} (a KL divergence of "
+            f"{report.kl:.2g})."
+        )
+    text += f" {_share(report.overlap)} of the new rows resemble some reference rows"
+    if report.overlap < LEAST_OVERLAP:
+        return f"{text}, and an estimate needs {LEAST_OVERLAP:.0%}."
+    return (
+        f"{text}. Once reweighted, the {report.rows:,} reference rows count as much as "
+        f"{report.effective_rows:,.0f} equal ones{', which is too few' * _declined(report)}."
+    )
+
+
+def _yardstick(kl: float) -> str:
+    """A shift of the same size that is easy to picture."""
+    if kl >= math.log(10):
+        return f"one row in {math.exp(min(kl, 14)):,.0f} grew to be all of them"
+
+    def excess(share: float) -> float:
+        return scipy.special.rel_entr([share, 1 - share], [0.1, 0.9]).sum() - kl
+
+    return f"a tenth of the rows grew to {scipy.optimize.brentq(excess, 0.1, 1):.0%}"
+
+
+def _column_blocks(report: ShiftAudit) -> list[str | Table]:
+    shown, width = report.columns[:COLUMNS_SHOWN], 3 if _declined(report) else 4
+    rows = [
+        [x.description, _share(x.share), _share(x.new_share), change(x.effect)][:width]
+        for x in shown
+    ]
+    if more := len(report.columns) - len(shown):
+        rows.append([f"({more:,} more)", "", "", ""][:width])
+    title = "Each line shows where one column's share of the rows changed most."
+    if not _declined(report):
+        title += (
+            f" Its effect is how the {show(report.metric)} would change if only that column had "
+            "moved. Related columns repeat each other's effects."
+        )
+    return [title, Table(["rows", "reference", "new", "effect"][:width], rows, "<>>>"[:width])]
+
+
+def _gamma_sentence(gamma: float) -> str:
+    if math.isinf(gamma):
+        return (
+            "No reweighting of the reference rows is as bad as the new rows are, so a worst-case "
+            "audit of them could not have foreseen this at any gamma."
+        )
+    return (
+        f"A worst-case audit of the reference rows would have foreseen this at gamma = "
+        f"{gamma:.2g}, as if {_yardstick(gamma)}. Gamma is the size of shift that such an audit "
+        "allows for, so use at least this much to be ready for another like it."
+    )
+
+
+def about_untypical_labels(description: str, labelled: float, everywhere: float) -> str:
+    return (
+        f'The labelled rows cannot stand for all the new rows: "{description}" holds for '
+        f"{_share(labelled)} of them even after reweighting, and for {_share(everywhere)} of all. "
+        "The estimate and its interval may be wrong. Label rows at random."
+    )
+
+
+def caveats(report: ShiftAudit, old: Units, new: Units) -> list[str]:
+    """Sentences that say where the figures may mislead. `old` has the weights that were found."""
+    found = []
+    if _declined(report):
+        found.append(
+            "The audit declined to reweight the reference rows, because the tables overlap too "
+            "little: no weights could stand in for new rows of a kind that was never seen."
+        )
+    elif report.overlap < _FULL_OVERLAP:
+        part = "The split describes the others best."
+        if not report.labelled_rows:
+            part = "The estimate extrapolates to them, and the interval lets them have any result."
+        found.append(
+            f"{_share(1 - report.overlap)} of the new rows do not overlap the reference. {part}"
+        )
+    if not report.labelled_rows and not _declined(report):
+        found.append(
+            "Without new labels, the estimate and its interval assume that the labels' law is "
+            "unchanged: that rows which look alike have the same results as before. This audit "
+            "cannot see a change in it, however large."
+        )
+    if 0 < report.labelled_rows < report.new_rows:
+        found.append(
+            "The labelled rows are taken to be typical of new rows that look like them. The "
+            "estimate is wrong if they were picked by their results, as complaints are."
+        )
+    if old.clusters is not None and new.clusters is None:
+        found.append(
+            "The new rows were taken as independent. If they come in clusters too, name those: "
+            "the interval is otherwise too narrow, and the tables seem further apart than they are."
+        )
+    rests_on = new if report.labelled_rows else old
+    if rests_on.effective < FEW_UNITS - 1e-6 and not math.isnan(report.estimate):
+        found.append(
+            f"The estimate rests on only {rests_on.effective:.0f} independent {rests_on.name}, so "
+            "its interval may hold the truth less often than 95% of the time."
+        )
+    return found
