@@ -29,7 +29,9 @@ _FILES = (
     "CSV, TSV, Parquet, JSON, JSON Lines, xlsx, npz or npy, also as .gz or .zst; a folder of "
     "Parquet files; or - for standard input. a.b names a nested field"
 )
-_STATUS = "Exit status: 0; 1 if the limit is reached within --require-gamma; 2 on any failure."
+_STATUS = (
+    "Exit status: 0; 1 if --require-gamma or --gate finds the limit reached; 2 on any failure."
+)
 _NOT_IN_EVERY_COMMAND = ("model", "cluster", "gate", "at_least")
 _NEGATIVE_NUMBER = re.compile(r"-[\d.]+[eE][+-]?\d+|-\d+\.")
 # Each of these was accepted for its flag before a newer flag began with the same letters.
@@ -66,7 +68,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     audit.add_argument("file", type=as_input, metavar="FILE", help=_FILES)
     _add_losses(audit, _METRICS)
-    _add_shift(audit)
+    _add_worst_case(audit)
     _add_audit_gate(audit)
     gap = commands.add_parser(
         "gap",
@@ -82,10 +84,30 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     gap.add_argument("--by", **_COLUMNS, required=True, help="the groups; several are crossed")
     _add_losses(gap, _MEAN_LOSSES)
-    for command in (audit, gap):
+    shift = commands.add_parser(
+        "shift",
+        prog="wcgibbs shift",
+        usage=f"%(prog)s REFERENCE NEW {_LOSS_USAGE} --shift-in COL ... [options]",
+        help="the loss or metric on new rows, which need no labels, and what moved it",
+        description="Estimates the loss or metric on new rows from labelled reference rows, and "
+        "names the columns that moved it. Any labels that the new rows have are used.",
+        epilog=_STATUS,
+    )
+    shift.add_argument("reference", type=as_input, metavar="REFERENCE", help=_FILES)
+    shift.add_argument("new", type=as_input, metavar="NEW", help="rows with any number of labels")
+    _add_losses(shift, _METRICS)
+    add = shift.add_argument_group("the columns").add_argument
+    add("--shift-in", **_COLUMNS, required=True, help="compare these; include the model's score")
+    _add_row_columns(add)
+    _add_limit(shift)(
+        "--gate",
+        choices=["estimate", "interval"],
+        help="exit with 1 if this figure for the new rows reaches the limit",
+    )
+    for command in (audit, gap, shift):
         _add_rows(command, long_format=command is audit)
         _add_output(command)
-        _add_reading(command, dates=command is audit)
+        _add_reading(command, dates=command is not gap)
 
     options = parser.parse_args(_respelt(sys.argv[1:] if argv is None else argv))
     if options.version:
@@ -94,7 +116,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         print(f"wcgibbs {version('wcgibbs')}")
         parser.exit()
     if options.command is None:
-        parser.error("choose a command: audit or gap")
+        parser.error("choose a command: audit, gap or shift")
     if problem := next(conflicts(options), None) or unwritable(options):
         commands.choices[options.command].error(problem)
     return options
@@ -143,13 +165,11 @@ def _add_losses(parser: argparse.ArgumentParser, metrics: list[str]) -> None:
     )
 
 
-def _add_shift(parser: argparse.ArgumentParser) -> None:
+def _add_worst_case(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the shift").add_argument
     add("--by", **_COLUMNS, help="report on these groups; several columns are crossed")
     add("--shift-in", **_COLUMNS, help="let only these columns shift, and find the worst slices")
-    add("--categorical", **_COLUMNS, help="columns of --shift-in whose numbers are only names")
-    add("--weights", metavar="COL", help="sampling weights")
-    add("--cluster", metavar="COL", help="rows that share this value, such as a user, go together")
+    _add_row_columns(add)
     add("--ball", type=_ball, metavar="NAME", help=f"{_BALL_NAMES} (default: kl)")
     add(
         "--gamma",
@@ -166,6 +186,12 @@ def _add_shift(parser: argparse.ArgumentParser) -> None:
         metavar=("LOW", "HIGH"),
         help="the least and the largest loss that can occur; adds a bound that is certified",
     )
+
+
+def _add_row_columns(add: Any) -> None:
+    add("--categorical", **_COLUMNS, help="columns of --shift-in whose numbers are only names")
+    add("--weights", metavar="COL", help="sampling weights")
+    add("--cluster", metavar="COL", help="rows that share this value, such as a user, go together")
 
 
 def _add_limit(parser: argparse.ArgumentParser) -> Any:

@@ -16,9 +16,10 @@ from wcgibbs import balls, metrics
 from wcgibbs._audit.arguments import as_report_gammas
 from wcgibbs._audit.audit import audit
 from wcgibbs._audit.comparison import ModelComparison, compare_models
+from wcgibbs._audit.new_data.audit_shift import audit_shift
 from wcgibbs._audit.result import Audit
 from wcgibbs._cli.classifiers import OneClass, Scored
-from wcgibbs._cli.gates import passes_audit_gate
+from wcgibbs._cli.gates import passes_audit_gate, passes_shift_gate
 from wcgibbs._cli.inputs import FileInputs
 from wcgibbs._cli.paths import short_name
 from wcgibbs._generalization.attribution import attribute_gap
@@ -43,6 +44,10 @@ def run(inputs: list[FileInputs], options: Namespace) -> tuple[str, Callable[[],
             result, audits = _audit(inputs[0], options)
             gate: Callable[[], bool] = functools.partial(passes_audit_gate, audits, options)
             title = f"Audit of {short_name(options.file)}"
+        elif options.command == "shift":
+            result = _shift(inputs[0], inputs[1], options)
+            gate = functools.partial(passes_shift_gate, result, options)
+            title = f"Shift from {short_name(options.reference)} to {short_name(options.new)}"
         else:
             result, gate = _gap(inputs[0], inputs[1], options), lambda: True
             title = f"Gap from {short_name(options.train)} to {short_name(options.test)}"
@@ -102,6 +107,23 @@ def _gap(train: FileInputs, test: FileInputs, options: Namespace) -> Any:
         test_losses, train_losses, test.columns, train.columns, progress=options.progress
     )
     return _with_warnings(result, train.warnings + test.warnings)
+
+
+def _shift(reference: FileInputs, new: FileInputs, options: Namespace) -> Any:
+    (losses,) = reference.losses.values()
+    result = audit_shift(
+        _as_metric(losses, options),
+        reference.columns["shift_in"],
+        new.columns["shift_in"],
+        new_losses=next((_as_metric(x, options) for x in new.losses.values()), None),
+        limit=_limit(options),
+        weights=reference.columns["weights"],
+        cluster=reference.columns["cluster"],
+        new_weights=new.columns["weights"],
+        new_cluster=new.columns["cluster"],
+        progress=options.progress,
+    )
+    return _with_warnings(result, reference.warnings + new.warnings)
 
 
 def _with_warnings(result: Any, sentences: list[str]) -> Any:

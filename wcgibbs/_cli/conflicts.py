@@ -47,6 +47,9 @@ def _among_losses(options: Namespace, given: set[str]) -> Iterator[str]:
         yield f"--metric {options.metric} needs --prediction"
     if "categorical" in given and not set(options.categorical) <= set(options.shift_in):
         yield "--categorical takes columns that --shift-in names"
+    answers = {options.label, *options.loss, *options.accuracy}
+    if options.command == "shift" and answers.intersection(options.shift_in):
+        yield "--shift-in takes columns that are known without the label, so not the label or loss"
     if len(set(options.classes)) < len(options.classes):
         yield "--classes names a class twice"
     for flag in ("loss", "accuracy", "prediction"):

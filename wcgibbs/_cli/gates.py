@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import numpy as np
 
+from wcgibbs._audit.new_data.result import ShiftAudit
 from wcgibbs._audit.result import Audit
 from wcgibbs._cli.messages import quote, say
 
@@ -20,6 +21,19 @@ def passes_audit_gate(audits: dict[str, Audit], options: Namespace) -> bool:
         say(f"{'ok' if passes else 'failed'}: {reason}")
         verdicts.append(passes)
     return all(verdicts)
+
+
+def passes_shift_gate(report: ShiftAudit, options: Namespace) -> bool:
+    """Whether the figure that `--gate` names is within the limit on the new rows. Says so."""
+    if options.gate is None:
+        return True
+    value, how = report.estimate, "by the estimate"
+    if options.gate == "interval":
+        end = "low" if report.higher_is_better else "high"
+        value, how = getattr(report, end), f"at the {end} end of its 95% interval"
+    passes, reason = _against_limit(f"the {report.metric} on the new rows", value, how, report)
+    say(f"{'ok' if passes else 'failed'}: {reason}")
+    return passes
 
 
 def _by_radius(subject: str, report: Audit, options: Namespace) -> tuple[bool, str]:
@@ -53,7 +67,9 @@ def _by_value(subject: str, report: Audit, options: Namespace) -> tuple[bool, st
     return _against_limit(f"at gamma = {required:g}, {subject}", float(value), how, report)
 
 
-def _against_limit(subject: str, value: float, how: str, report: Audit) -> tuple[bool, str]:
+def _against_limit(
+    subject: str, value: float, how: str, report: Audit | ShiftAudit
+) -> tuple[bool, str]:
     if report.limit is None or math.isnan(value):
         raise ValueError(f"{subject} could not be computed, so the gate cannot decide")
     passes = value > report.limit if report.higher_is_better else value < report.limit

@@ -1,4 +1,4 @@
-"""Turns the command's files into the arguments of `audit` and `attribute_gap`."""
+"""Turns the command's files into the arguments of `audit`, `attribute_gap` and `audit_shift`."""
 
 from argparse import Namespace
 from collections import Counter
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wcgibbs._cli.classifiers import Scored
-from wcgibbs._cli.joins import split_models
+from wcgibbs._cli.joins import read_table, split_models
 from wcgibbs._cli.losses import LossReader
 from wcgibbs._cli.messages import count, quote
 from wcgibbs._cli.results import ResultsFile
 from wcgibbs._cli.sources import open_sources
+from wcgibbs._inputs.labels import Coded
 from wcgibbs._report.progress import progress_bar
 
 
@@ -21,7 +22,7 @@ class FileInputs(NamedTuple):
 
     Attributes:
         losses: Each model's losses, by its name.
-        columns: For an audit, the keyword arguments that are columns. For a gap, the groups.
+        columns: For a gap, the groups. Otherwise the keyword arguments that are columns.
         warnings: Sentences for the report on how the cells were interpreted.
     """
 
@@ -72,6 +73,39 @@ def gap_inputs(options: Namespace) -> list[FileInputs]:
             file.release(list(file.columns))
             file.say_notes()
             inputs.append(FileInputs(losses, groups, [f"{file.path}: {x}" for x in file.warnings]))
+    return inputs
+
+
+def shift_inputs(options: Namespace) -> list[FileInputs]:
+    """Reads the reference file and then the new one, which has no losses if it has no labels."""
+    sampling = [*filter(None, [options.weights, options.cluster])]
+    with open_sources(options) as (reference, new, *joined):
+        reader = LossReader([reference, *joined], [*options.shift_in, *sampling], options)
+        losses = [_one_model(reader.losses(reader.table), "shift")]
+        optional = [*reader.names, *sampling]
+        files = reader.table, read_table([new, *joined], options.shift_in, options, optional)
+    losses.append(reader.partial_losses(files[1]))
+    features: list[dict[str, Any]] = [{}, {}]
+    for name in dict.fromkeys(options.shift_in):
+        spellings: dict[str, str] = {}
+        features[0][name] = first = files[0].feature(name, spellings)
+        # Labels such as 1, 2 and A stay labels, though the new rows may only have the numbers.
+        are_labels = isinstance(first, Coded) and files[0].is_filled(name).any()
+        features[1][name] = (files[1].labels if are_labels else files[1].feature)(name, spellings)
+        for file in files if name not in sampling else ():
+            file.release([name])
+    inputs = []
+    for file, own_losses, own_features in zip(files, losses, features, strict=True):
+        columns: dict[str, Any] = {"shift_in": own_features, "weights": None, "cluster": None}
+        for argument, read in (("weights", _weights), ("cluster", ResultsFile.identifiers)):
+            if (name := getattr(options, argument)) in file.columns:
+                columns[argument] = read(file, name)
+            elif name is not None:
+                file.warn(f"It has no column {quote(name)}, so --{argument} does not apply to it.")
+        file.release(list(file.columns))
+        file.say_notes()
+        inputs.append(FileInputs(own_losses, columns, [f"{file.path}: {x}" for x in file.warnings]))
+    inputs[0].warnings.extend(_limit_warnings(options))
     return inputs
 
 

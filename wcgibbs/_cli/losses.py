@@ -8,10 +8,10 @@ import numpy as np
 
 from wcgibbs._cli import class_scores, classifiers
 from wcgibbs._cli.cells import caseless
-from wcgibbs._cli.classifiers import Scored
+from wcgibbs._cli.classifiers import OneClass, Scored
 from wcgibbs._cli.conflicts import DISTANCES
 from wcgibbs._cli.joins import read_table
-from wcgibbs._cli.messages import quote
+from wcgibbs._cli.messages import quote, quote_some
 from wcgibbs._cli.results import ResultsFile
 from wcgibbs._cli.sources import Source
 from wcgibbs._inputs.labels import Coded
@@ -77,6 +77,36 @@ class LossReader:
         if listed:
             return {"model": _from_columns(file, labels, listed)}
         return {name: self._score(file, labels, name, may_be_lists) for name in self._models}
+
+    def partial_losses(self, file: ResultsFile) -> dict[str, Scored]:
+        """`losses` for new rows. They are NaN in an unlabelled row, and absent if all are so."""
+        answer = self.names[0]  # This is the column of labels, or else that of losses.
+        known = file.is_filled(answer) if answer in file.columns else np.zeros(1, bool)
+        if answer in file.columns and self._classes:  # A class may be spelt as NA is, like "none".
+            labels = file.labels(answer, self._spellings)
+            known = known | labels.by_row((x in self._classes for x in labels.labels), bool)
+        if not known.any():
+            file.notes.append(f"{file.path}: no row has a {quote(answer)}, so all are unlabelled")
+            return {}
+        if absent := [name for name in self.names if name not in file.columns]:
+            raise ValueError(f"{file.path}: it has labels, but no column {quote_some(absent)}.")
+        earlier = self._classes
+        losses = self.losses(file if known.all() else file.take(np.flatnonzero(known)))
+        if unseen := [x for x in self._classes if x not in earlier]:
+            file.warn(
+                f"The labels {quote_some(unseen)} never occur in the reference. If they mark "
+                "unlabelled rows, leave those cells blank."
+            )
+
+        def spread(values: np.ndarray) -> np.ndarray:
+            everywhere = np.full(len(known), np.nan)
+            everywhere[known] = values
+            return everywhere
+
+        return {
+            name: OneClass(*map(spread, x)) if isinstance(x, OneClass) else spread(x)
+            for name, x in losses.items()
+        }
 
     def _score(self, file: ResultsFile, labels: Coded, name: str, may_be_lists: bool) -> Scored:
         if name in self._patterns:

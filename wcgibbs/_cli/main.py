@@ -16,7 +16,7 @@ _CLI_EXTRA = {"matplotlib", "pyarrow", "python_calamine", "sklearn"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 when done, 1 if the limit is reached within `--require-gamma`, and 2 on failure."""
+    """Returns 0 when done, 1 if a gate finds the limit reached, and 2 on failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label may be outside the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -31,11 +31,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: Namespace) -> int:
-    from wcgibbs._cli.inputs import audit_inputs, gap_inputs
+    from wcgibbs._cli.inputs import audit_inputs, gap_inputs, shift_inputs
 
     if options.html:
         importlib.import_module("matplotlib")  # If it is missing, say so before the work.
-    inputs = [audit_inputs(options)] if options.command == "audit" else gap_inputs(options)
+    if options.command == "audit":
+        inputs = [audit_inputs(options)]
+    else:
+        inputs = gap_inputs(options) if options.command == "gap" else shift_inputs(options)
     from wcgibbs._cli.commands import run
 
     output, passes_gate = run(inputs, options)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 STANDARD_INPUT = Path("-")  # Compared by identity, since the file ./- has an equal path.
+_FILES_OF = {"audit": ["file"], "gap": ["train", "test"], "shift": ["reference", "new"]}
 
 
 def as_input(name: str) -> Path:
@@ -13,8 +14,7 @@ def as_input(name: str) -> Path:
 
 def input_paths(options: argparse.Namespace) -> list[Path]:
     """The files that the command is about, and then those of `--join`."""
-    own = [options.file] if options.command == "audit" else [options.train, options.test]
-    return own + options.join
+    return [getattr(options, name) for name in _FILES_OF[options.command]] + options.join
 
 
 def short_name(path: Path) -> str:
