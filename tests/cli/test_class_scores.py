@@ -83,10 +83,11 @@ def test_one_logit_and_its_extremes(cell):
         ("2,[.2 .8]\n1,[.6 .4]", "", [0.8, 0.6], "classes 1 to 2"),
         ("1,[.2 .7 .1]", "", [0.7], "start at class 0"),
         ("0,[0 0]\n2,[5 5 5 5]", "--logits", [0.5, 0.25], "fewer than 4 numbers in 1 row"),
+        ("0,['0.2' '0.8']\n1,[np.float32(0.6) np.float32(0.4)]", "", [0.2, 0.4], None),
         ("0,[0 0 -inf]", "--logits", [0.5], None),
         ("0,[.5 .5]", "--logits", [0.5], "look like probabilities"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_which_entry_is_the_true_class(text, flags, chances, warning):
     inputs = read(save(f"y,p\n{text}"), f"{FLAGS} log-loss {flags}")
@@ -115,6 +116,10 @@ def test_which_entry_is_the_true_class(text, flags, chances, warning):
 )
 def test_lists_that_are_refused(text, flags, parts, capsys):
     assert_refused(save(f"y;p\n{text}"), f"{FLAGS} {flags}", parts, capsys)
+
+
+def test_an_answer_in_brackets_is_only_a_wrong_answer():
+    assert only_losses(save("y,p\n1,[1]\n2,2\n3,3\n"), f"{FLAGS} error").tolist() == [1, 0, 0]
 
 
 def test_labels_that_are_lists_are_matched_whole():

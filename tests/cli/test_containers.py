@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -180,6 +181,14 @@ def test_the_subfolders_of_a_partitioned_table_are_a_column(capsys):
     assert_refused("run", BY_SITE, "Delta", capsys)
     Path("empty").mkdir()
     assert_refused("empty", BY_SITE, "no .parquet file", capsys)
+
+
+def test_subfolders_keep_their_spelling_whoever_wrote_them():
+    frame = pd.DataFrame({"loss": [1, 2], "site": ["007", "7"]})
+    frame.to_parquet("pandas", partition_cols=["site"])
+    pl.from_pandas(frame).write_parquet("polars", partition_by="site")
+    for name in ("pandas", "polars"):
+        assert read(name, BY_SITE).columns["by"]["site"].by_row().tolist() == ["007", 7]
 
 
 @pytest.mark.parametrize("dtype", ["f2", ">f4", "f8", "longdouble"])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,10 @@ from wcgibbs._cli.results import NUMBER, ResultsFile, label_of
 from wcgibbs._inputs.labels import Coded
 
 ROUNDING = 0.005  # The largest error in a probability that is printed to two places.
-_LIST = r"^\s*\[\s*[-+.\d][^\[\]]*\]\s*$"  # As JSON, Python and NumPy write one.
+# A list may be as JSON, Python or NumPy writes one, with its numbers in quotes or in np.float32().
+_WRAPPING = r"""['"]|np\.float\d+\(|\)"""
+_LIST = rf"^\s*\[\s*({_WRAPPING})?[-+.\d][^\[\]]*\]\s*$"
+_CELLS_SAMPLED = 100
 # Short lists are padded to the longest. This limits the padding, as a multiple of the numbers.
 _MOST_PADDING = 100
 
@@ -108,12 +112,12 @@ def from_columns(file: ResultsFile, labels: Coded, columns: ClassColumns) -> Cla
 
 
 def holds_lists(file: ResultsFile, name: str) -> bool:
-    """Whether the first cell of a column that is not blank is a list of numbers."""
+    """Whether most of a column's first cells that are not blank are lists of numbers."""
     column = file.columns[name]
     if not pa.types.is_string(column.type):
         return pa.types.is_nested(column.type)
-    cells = (cell.as_py() for cell in column)
-    return bool(re.match(_LIST, next(filter(None, cells), "")))
+    cells = list(islice(filter(None, (cell.as_py() for cell in column)), _CELLS_SAMPLED))
+    return 2 * sum(bool(re.match(_LIST, cell)) for cell in cells) > len(cells)
 
 
 def unwrap_single_numbers(file: ResultsFile, name: str) -> None:
@@ -191,7 +195,7 @@ def _split(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if not pa.types.is_string(column.type):
         return column
     text = pc.if_else(pc.match_substring_regex(column, _LIST), column, None)
-    text = pc.utf8_trim(text, "[] \t\r\n")
+    text = pc.utf8_trim(pc.replace_substring_regex(text, _WRAPPING, ""), "[] \t\r\n")
     # If spaces alone separate some entries, a comma is a decimal mark, and the list is refused.
     has_commas = pc.match_substring(text, ",")
     by_commas = pc.split_pattern_regex(text, r"\s*,\s*")

@@ -1,6 +1,7 @@
 """Reads the named columns of the formats that store typed columns: Parquet, and NumPy's arrays."""
 
 import contextlib
+import functools
 import zipfile
 import zlib
 from argparse import Namespace
@@ -38,18 +39,24 @@ def read_parquet_folder(folder: Path, wanted: Wanted) -> Cells:
         raise ValueError("it is a Delta table, whose files still hold deleted rows. Export it.")
     if not (paths := parquet_files(folder)):
         raise ValueError("it is a folder with no .parquet file in it.")
+    open_files = functools.partial(
+        dataset.dataset,
+        [path.absolute().as_posix() for path in paths],
+        format="parquet",
+        filesystem=fs.LocalFileSystem(),
+        partition_base_dir=folder.absolute().as_posix(),
+    )
+    subfolders = {x for path in paths for x in path.relative_to(folder).parts[:-1] if "=" in x}
     with _reading_parquet():
-        files = dataset.dataset(
-            [path.absolute().as_posix() for path in paths],
-            format="parquet",
-            filesystem=fs.LocalFileSystem(),
-            partitioning="hive",
-            partition_base_dir=folder.absolute().as_posix(),
-        )
         # Arrow would give every file the first one's types, and fill absent columns with blanks.
-        parts = {part.path: part.physical_schema for part in files.get_fragments()}
-        schemas = [*parts.values(), files.schema]
-        schema = pa.unify_schemas(schemas, promote_options="permissive")
+        parts = {part.path: part.physical_schema for part in open_files().get_fragments()}
+        schema = pa.unify_schemas(list(parts.values()), promote_options="permissive")
+        # Subfolders are read as text, so that 007 is not 7. Some writers store them in the files.
+        keys = sorted({x.partition("=")[0] for x in subfolders}.difference(schema.names))
+        by_folder = pa.schema(dict.fromkeys(keys, pa.string()))
+        schema = pa.unify_schemas([schema, by_folder])
+        hive = dataset.partitioning(by_folder, flavor="hive")
+        files = open_files(schema=schema, partitioning=hive)
         header, stored = _header(schema), {path: _header(x) for path, x in parts.items()}
         fields = set(map(header.title, wanted.among(header)))
         for field in fields:
@@ -57,7 +64,7 @@ def read_parquet_folder(folder: Path, wanted: Wanted) -> Cells:
             if 0 < len(lacking) < len(stored):
                 raise ValueError(f"{lacking[0]} has no column {quote(field)}, as other files do.")
         outer = [x for x in schema.names if any(f"{y}.".startswith(f"{x}.") for y in fields)]
-        table = _flat(files.replace_schema(schema).to_table(outer, use_threads=False))
+        table = _flat(files.to_table(outer, use_threads=False))
     cells = _cells(table, files.count_rows(), header, wanted)
     cells.notes.append(f"read {count(len(paths), 'Parquet file')}, in the order of their names")
     return cells

@@ -62,8 +62,8 @@ class Source:
         except UnicodeError:
             raise ValueError(
                 f"{self.name}: it is not {self._options.encoding or 'UTF-8'} text. Name its "
-                "encoding, as in --encoding cp1252, or save it with the extension of its format "
-                "and its compression."
+                "encoding, as in --encoding cp1252. If it is compressed or in another format, save "
+                "it with that extension, such as .csv.gz or .xlsx."
             ) from None
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
