@@ -24,6 +24,7 @@ _BALL_NAMES = ", ".join([*_BALLS, "cressie-read:POWER"])
 _MEAN_LOSSES = ["log-loss", "error", "squared", "absolute", "brier"]
 _METRICS = [*_MEAN_LOSSES, "accuracy", *ONE_CLASS_METRICS, "rmse"]
 _COLUMNS: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "COL"}
+_LABELS: dict[str, Any] = _COLUMNS | {"metavar": "LABEL"}
 _LOSS_USAGE = "(--loss COL ... | --accuracy COL | --label COL --prediction COL ... --metric M)"
 _FILES = (
     "CSV, TSV, Parquet, JSON, JSON Lines, xlsx, npz or npy, also as .gz or .zst; a folder of "
@@ -149,7 +150,7 @@ def _add_losses(parser: argparse.ArgumentParser, metrics: list[str]) -> None:
     )
     add("--metric", choices=metrics, metavar="M", help="%(choices)s")
     add("--logits", action="store_true", help="the predictions are logits, not probabilities")
-    add("--classes", **_COLUMNS | {"metavar": "LABEL"}, help="all classes, in the model's order")
+    add("--classes", **_LABELS, help="all classes, in the model's order")
     add("--positive", metavar="LABEL", help="the positive class, which one column scores")
     add(
         "--threshold",
