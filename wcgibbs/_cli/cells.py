@@ -67,6 +67,13 @@ def caseless(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
+def prefixes_of(names: Sequence[str]) -> Callable[[str], bool]:
+    """Returns a test of whether a field is one of `names`, or an object on the way to one."""
+    named = set(map(caseless, names))
+    named |= {name[:i] for name in named for i, c in enumerate(name) if c == "."}
+    return lambda field: caseless(field) in named
+
+
 class Names:
     """An index of the names of a file's columns or sheets. `kind` says which, in messages."""
 

@@ -13,7 +13,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wcgibbs._cli.cells import END_ROWS, Cells, Names, Tick, Wanted, require_equal_lengths
+from wcgibbs._cli.cells import (
+    END_ROWS,
+    Cells,
+    Names,
+    Tick,
+    Wanted,
+    prefixes_of,
+    require_equal_lengths,
+)
 from wcgibbs._cli.messages import count, quote
 from wcgibbs._cli.paths import parquet_files
 
@@ -57,13 +65,16 @@ def read_parquet_folder(folder: Path, wanted: Wanted) -> Cells:
         schema = pa.unify_schemas([schema, by_folder])
         hive = dataset.partitioning(by_folder, flavor="hive")
         files = open_files(schema=schema, partitioning=hive)
-        header, stored = _header(schema), {path: _header(x) for path, x in parts.items()}
+        header, stored = (
+            _header(schema),
+            {path: set(_header(x).titles) for path, x in parts.items()},
+        )
         fields = set(map(header.title, wanted.among(header)))
         for field in fields:
-            lacking = [path for path, own in stored.items() if field not in own.titles]
+            lacking = [path for path, own in stored.items() if field not in own]
             if 0 < len(lacking) < len(stored):
                 raise ValueError(f"{lacking[0]} has no column {quote(field)}, as other files do.")
-        outer = [x for x in schema.names if any(f"{y}.".startswith(f"{x}.") for y in fields)]
+        outer = list(filter(prefixes_of(list(fields)), schema.names))
         table = _flat(files.to_table(outer, use_threads=False))
     cells = _cells(table, files.count_rows(), header, wanted)
     cells.notes.append(f"read {count(len(paths), 'Parquet file')}, in the order of their names")

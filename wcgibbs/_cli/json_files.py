@@ -16,8 +16,9 @@ from wcgibbs._cli.cells import (
     cell_text,
     collect,
     open_text,
+    prefixes_of,
 )
-from wcgibbs._cli.json_layouts import REPEATED_KEY, prefixes_of, records_of
+from wcgibbs._cli.json_layouts import REPEATED_KEY, records_of
 from wcgibbs._cli.messages import quote
 
 _MOST_BYTES, _MOST_LEVELS = 2**30, 200  # These limit a document, which is parsed whole.
@@ -31,7 +32,9 @@ def read_json(file: Any, wanted: Wanted, options: Namespace, tick: Tick) -> Cell
         text.seek(0)
         # Within one document, a comma would stand between two objects.
         if first.startswith("{") and first.endswith("}") and second.startswith("{"):
-            return _collect_records(_lines(text), wanted, tick)
+            cells = _collect_records(_lines(text), wanted, tick)
+            cells.notes += ["each line is a row, so --rows does not apply"] * bool(options.rows)
+            return cells
         if os.fstat(file.fileno()).st_size > _MOST_BYTES:
             raise ValueError(
                 f"it is larger than {_MOST_BYTES / 2**30:g} GiB, the limit for a JSON document. "

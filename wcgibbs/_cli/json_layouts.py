@@ -4,23 +4,16 @@ The layouts are those that `pandas.DataFrame.to_json` writes, an object of lists
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from wcgibbs._cli.cells import Names, Wanted, caseless, require_equal_lengths
+from wcgibbs._cli.cells import Names, Wanted, caseless, prefixes_of, require_equal_lengths
 from wcgibbs._cli.messages import count, quote, quote_some
 
 REPEATED_KEY = object()  # Replaces the value of a key that one JSON object has twice.
 _INDEX = "index"  # The name of the column of row names, as in pandas.
 
 IsNamed = Callable[[str], bool]
-
-
-def prefixes_of(names: Sequence[str]) -> IsNamed:
-    """Returns a test of whether a field is one of `names`, or an object on the way to one."""
-    named = set(map(caseless, names))
-    named |= {name[:i] for name in named for i, c in enumerate(name) if c == "."}
-    return lambda field: caseless(field) in named
 
 
 def records_of(document: Any, wanted: Wanted, path: str | None) -> Iterable[Any]:
