@@ -7,7 +7,7 @@ from warnings import warn
 
 import numpy as np
 
-from wcgibbs._audit import arguments, bootstrap, caveats
+from wcgibbs._audit import arguments, bootstrap, caveats, yardstick
 from wcgibbs._audit.certificate import as_loss_range, certify
 from wcgibbs._audit.features import as_feature
 from wcgibbs._audit.findings import AuditCurve, Row
@@ -151,6 +151,9 @@ def audit(
             certificate=None if ends is None else certify(kept, ends, ball, gammas, most_risk),
             metric=metric.name,
             higher_is_better=metric.higher_is_better,
+            _interval=bootstrap.interval_with_no_shift(sample, found.curve, units, counts),
+            _yardsticks=yardstick.at_radii(ball, [*gammas, focus]),
+            _loss_title=_loss_title(metric),
         )
         bar.update()
         if columns:
@@ -159,6 +162,12 @@ def audit(
         if features:
             report = with_shift_in(report, features, sample, units, live, for_features, bar.update)
     return in_own_units(report, metric._link)
+
+
+def _loss_title(metric: Metric) -> str:
+    if not isinstance(metric, Mean):
+        return "influence"
+    return "squared error" if metric.name == "RMSE" else "loss"
 
 
 def _spread(values: np.ndarray, live: np.ndarray) -> np.ndarray:

@@ -77,6 +77,19 @@ def estimate(
     return Estimate(curve, noise, exact, counted)
 
 
+def interval_with_no_shift(
+    sample: Sample, curve: AuditCurve, units: Units, counts: np.ndarray
+) -> tuple[float, float]:
+    """The 95% interval of the risk on the rows as they are."""
+    if sample.ball._per_row:  # Such a ball may be empty at radius 0.
+        _, low, high = sample.interval(np.ones(len(sample.shares), bool), sample.shares, units)
+        return low, high
+    if 0 not in curve.gamma:
+        curve = estimate(sample, np.zeros(1), units, counts, lambda: None).curve
+    at = np.argmin(curve.gamma)
+    return float(curve.low[at]), float(curve.high[at])
+
+
 def _noise(sample: Sample, units: Units, counts: np.ndarray) -> Callable[[float], Noise]:
     """Returns a function from a radius to the noise there, in the sample's values."""
     if not isinstance(sample, MetricSample):

@@ -96,10 +96,10 @@ def about_noise(noise: Noise, gammas: np.ndarray, units: Units, among: np.ndarra
 def about_features(unmeasured: np.ndarray, units: Units) -> list[str]:
     """`unmeasured` holds the radii at which too few units carry a shift in the named columns."""
     sentences = [
-        "A shift in the shift_in columns keeps the loss at each of their values as it is, so it "
-        "cannot see a change in the labels' law given those columns. The risk and its intervals "
-        "are for the worst such shift that was found. With few rows or a weak pattern, a worse one "
-        "may be missed."
+        "A shift in the named columns keeps the loss at each of their values as it is, so it "
+        "cannot see a change in the labels' law: the same inputs coming to have other labels. Its "
+        "figures are for the worst such shift that was found. With few rows or a weak pattern, a "
+        "worse one may be missed."
     ]
     if unmeasured.size:
         sentences.append(

@@ -10,7 +10,7 @@ from warnings import warn
 
 import numpy as np
 
-from wcgibbs._audit import arguments, bootstrap, caveats, formats
+from wcgibbs._audit import arguments, bootstrap, caveats, formats, yardstick
 from wcgibbs._audit.findings import AuditCurve, IntervalCurve
 from wcgibbs._audit.intervals import Noise, effective_trials, percentile_margins, unseen_rate
 from wcgibbs._audit.metric_sample import sample_of
@@ -28,7 +28,7 @@ from wcgibbs._inputs.arrays import (
 )
 from wcgibbs._inputs.frames import index_warnings, named_columns
 from wcgibbs._inputs.labels import show
-from wcgibbs._report.blocks import Report, Table, digits_for
+from wcgibbs._report.blocks import FIGURES, Heading, Report, Table, Verdict, digits_for
 from wcgibbs._report.progress import progress_bar
 from wcgibbs.balls import Ball
 from wcgibbs.metrics import Metric
@@ -75,6 +75,7 @@ class ModelComparison(Report):
     _pairs: dict[tuple[Hashable, Hashable], Pair]
     metric: str = MEAN_LOSS
     higher_is_better: bool = False
+    _yardsticks: dict[float, float] = dataclasses.field(default_factory=dict)
 
     def difference(self, a: Hashable, b: Hashable) -> IntervalCurve:
         """The worst-case risk of `a` minus that of `b`, with paired 95% intervals.
@@ -174,22 +175,29 @@ class ModelComparison(Report):
         best = self._best
         others = [name for name in self.means if name != best]
         risks = np.array([curve.risk for curve in self.curves.values()])
-        digits = digits_for(self.means[best], np.nanmax(abs(risks - self.means[best])))
-        rows = [["(mean)", *formats.number_texts(self.means.values(), digits)]]
-        for gamma, at_gamma in zip(self.curves[best].gamma, risks.T, strict=True):
-            rows.append([f"{gamma:.4g}", *formats.number_texts(at_gamma, digits)])
-        count = formats.count_text(self.rows, self.clusters)
+        gaps = abs(risks[np.isfinite(risks)] - self.means[best])
+        digits, name = digits_for(self.means[best], gaps.max(initial=0)), show(self.metric)
+        gammas = np.asarray(self.curves[best].gamma)
+        header = ["gamma", yardstick.TITLE, *map(show, self.curves)]
+        sizes = formats.number_texts(gammas, 4), yardstick.column(self._yardsticks, gammas)
+        rows = list(zip(*sizes, *(formats.number_texts(x, digits) for x in risks), strict=True))
+        if 0 not in gammas:
+            rows.insert(0, ("(no shift)", "", *formats.number_texts(self.means.values(), digits)))
         blocks: list[str | Table] = [
-            " ".join(self._verdict(best, other) for other in others),
-            f"Worst-case risk over {count}, in the {self.ball} ball:",
-            Table(["gamma", *map(show, self.curves)], rows, ">" * (1 + len(self.curves))),
+            Verdict(" ".join(self._verdict(best, other) for other in others), "plain"),
+            yardstick.explanation(self.ball),
+            FIGURES,
+            Heading(
+                f"Each model's worst {name}, on {formats.count_text(self.rows, self.clusters)}"
+            ),
+            Table(header, rows, ">" * len(header)),
+            Heading("Differences"),
         ]
         for other in others:
-            table = formats.table_of(
-                formats.curve_columns(self.difference(other, best), "difference", 4)
-            )
-            blocks += [f"{show(other)} less {show(best)}, on the same rows:", table]
-        return blocks + [f"Warning: {warning}" for warning in self.warnings]
+            columns = formats.curve_columns(self.difference(other, best), "difference", 4)
+            title = f"{show(other)} less {show(best)}. It is clear where its interval leaves out 0:"
+            blocks += [title, formats.table_of(columns)]
+        return [*blocks, *formats.caveat_blocks(self.warnings)]
 
     def _verdict(self, a: Hashable, b: Hashable) -> str:
         curve, crossings = self._pair(a, b)
@@ -199,14 +207,16 @@ class ModelComparison(Report):
             if self.higher_is_better
             else [(a, b, lower), (b, a, higher)]
         )
-        what = "risk" if self.metric == MEAN_LOSS else show(self.metric)
-        better = f"{'higher' if self.higher_is_better else 'lower'} worst-case {what}"
+        better = f"{'higher' if self.higher_is_better else 'lower'} worst-case {show(self.metric)}"
         sentences = [
             f"{show(winner)} has a clearly {better} than {show(loser)} "
             f"{_radii_text(curve.gamma, clear)}."
             for winner, loser, clear in wins
             if clear.any()
-        ] or [f"The data do not tell {show(a)} from {show(b)} at any gamma shown."]
+        ] or [
+            f"The data do not tell {show(a)} from {show(b)} by their {show(self.metric)}, at any "
+            "gamma shown."
+        ]
         if crossings:
             radii = ", ".join(f"{x:.4g}" for x in crossings)
             doubt = "" if all(clear.any() for *_, clear in wins) else ", which may be noise"
@@ -299,15 +309,17 @@ def compare_models(
 
     models: dict[Any, _Model] = {}
     pairs: dict[tuple[Hashable, Hashable], Pair] = {}
+    concerned: dict[str, list[str]] = {}  # Each warning, and the models that it is about.
     steps = len(given) * (len(gammas) + 1) + len(given) * (len(given) - 1) // 2
     with progress_bar(progress, "compare", steps) as bar:
         for name, sample in samples.items():
             found = bootstrap.estimate(sample, gammas, units, counts, bar.update, paired=True)
             scanned = np.asarray(sample.curve(radii).risk)
             models[name] = _Model(sample, _in_own_units(found, metric._link), scanned)
-            notes = caveats.about_curve(metric, sample, found, units)
-            warnings += [f"{show(name)}: {x}" for x in notes]
+            for sentence in caveats.about_curve(metric, sample, found, units):
+                concerned.setdefault(sentence, []).append(show(name))
             bar.update()
+        warnings += [f"{', '.join(names)}: {sentence}" for sentence, names in concerned.items()]
         for (a, first), (b, second) in itertools.combinations(models.items(), 2):
             differ = metrics[a]._differs(metrics[b])[live]
             difference, notes = _difference(first, second, differ, units, metric._link)
@@ -324,6 +336,7 @@ def compare_models(
         pairs,
         metric.name,
         metric.higher_is_better,
+        yardstick.at_radii(ball, gammas),
     )
 
 

@@ -1,5 +1,6 @@
 """Reduces each `shift_in` column to one byte a row, for the slice search and the loss model."""
 
+import decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from wcgibbs._inputs.ordered import as_ordered
 
 MISSING = 255
 OTHER = 253  # The code that the rarest labels share, when a column has more labels than codes.
+_LONGEST_NUMBER = 8  # A threshold with more characters than this is rounded.
 _QUANTILE_ROWS = 200_000  # About this many rows are sorted to find a column's quantiles.
 
 
@@ -47,7 +49,7 @@ def _bin_edges(entries: np.ndarray) -> np.ndarray:
     some = np.sort(entries[:: len(entries) // _QUANTILE_ROWS | 1])
     edges = np.unique(some)
     if len(edges) <= OTHER:
-        return edges
+        return _shortened(edges) if edges.dtype.kind == "f" else edges
     edges = np.unique(some[np.linspace(0, len(some) - 1, OTHER + 2).astype(int)[1:-1]])
     if edges.dtype.kind in "Mm":
         return _rounded_times(edges)
@@ -59,6 +61,20 @@ def _bin_edges(entries: np.ndarray) -> np.ndarray:
     rounded = [round(*pair) for pair in zip(edges.tolist(), places.tolist(), strict=True)]
     # A narrow integer may be rounded up past its dtype's range.
     return np.unique(np.array(rounded, edges.dtype if edges.dtype.kind == "f" else None))
+
+
+def _shortened(values: np.ndarray) -> np.ndarray:
+    """Rounds up each value that is long to write, but never as far as the next one."""
+
+    def shorten(value: np.floating, following: np.floating) -> np.floating:
+        if len(str(value)) <= _LONGEST_NUMBER or not np.isfinite(value) or value.is_integer():
+            return value
+        exact = decimal.Decimal(str(value))
+        tries = (decimal.Context(n, decimal.ROUND_CEILING).plus(exact) for n in range(3, 17))
+        return next((x for x in map(type(value), map(str, tries)) if x < following), value)
+
+    following = np.append(values[1:], np.inf)
+    return np.array(list(map(shorten, values, following)), values.dtype)
 
 
 def _rounded_times(edges: np.ndarray) -> np.ndarray:

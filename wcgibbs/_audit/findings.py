@@ -14,6 +14,7 @@ from wcgibbs._inputs.labels import show
 from wcgibbs._worst_case.solutions import RiskCurve
 
 LEAST_GROUP = 30  # A group with fewer rows is kept out of the report's tables.
+BROAD_SHARE = 0.4  # A slice with more of the data is a broad pattern, and no weak spot.
 
 
 @pytree_dataclass

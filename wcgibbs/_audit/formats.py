@@ -1,6 +1,7 @@
 """The forms that an audit and a comparison share: built-in values, JSON, and tables of text."""
 
 import dataclasses
+import decimal
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -9,8 +10,8 @@ import numpy as np
 
 from wcgibbs._audit.findings import AuditCurve, Group, IntervalCurve
 from wcgibbs._core.status import Status
-from wcgibbs._inputs.labels import plain
-from wcgibbs._report.blocks import Table
+from wcgibbs._inputs.labels import plain, show
+from wcgibbs._report.blocks import Heading, Table
 from wcgibbs._report.strict import FORMAT_VERSION, strict, strict_label
 
 _NOT_STORED = ("weights", "mask")  # These fields have an entry for every row.
@@ -25,7 +26,8 @@ def as_built_in(value: Any, for_json: bool = False) -> Any:
     if not dataclasses.is_dataclass(value):
         value = value.item() if isinstance(value, np.generic) else value
         return strict(value) if for_json else value
-    fields = as_built_in({k: x for k, x in vars(value).items() if k not in _NOT_STORED}, for_json)
+    stored = {k: x for k, x in vars(value).items() if k not in _NOT_STORED and k[0] != "_"}
+    fields = as_built_in(stored, for_json)
     if "status" in fields:
         fields["status"] = [Status(code).name for code in fields["status"]]
     if isinstance(value, Group):
@@ -52,15 +54,37 @@ def number_texts(numbers: Iterable[float], digits: int) -> list[str]:
     return [f"{x:.{digits}g}" for x in numbers]
 
 
+def interval_text(low: float, high: float, digits: int) -> str:
+    return f"{low:.{digits}g} to {high:.{digits}g}"
+
+
+def bound_text(value: float, digits: int, *, lower: bool) -> str:
+    """Rounds a lower bound down, or an upper bound up, so that what is printed is still a bound."""
+    context = decimal.Context(digits, decimal.ROUND_FLOOR if lower else decimal.ROUND_CEILING)
+    return f"{float(context.create_decimal(repr(float(value)))):.{digits}g}"
+
+
+def names_text(names: list[str]) -> str:
+    shown = [show(name) for name in names]
+    if len(shown) > 8:
+        return f"the {len(shown)} named columns"
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def caveat_blocks(warnings: list[str]) -> list[str]:
+    return [Heading("Caveats"), *(f"Warning: {x}" for x in warnings)] if warnings else []
+
+
 def curve_columns(
     curve: AuditCurve | IntervalCurve, title: str, digits: int
 ) -> dict[str, list[str]]:
     """The radii, the risks under the given title, and their intervals."""
-    ends = zip(number_texts(curve.low, digits), number_texts(curve.high, digits), strict=True)
     return {
         "gamma": number_texts(curve.gamma, 4),
         title: number_texts(curve.risk, digits),
-        "95% interval": [f"{low} to {high}" for low, high in ends],
+        "95% interval": [
+            interval_text(*x, digits) for x in zip(curve.low, curve.high, strict=True)
+        ],
     }
 
 

@@ -55,6 +55,7 @@ def in_own_units(report: Audit, link: Link) -> Audit:
     return dataclasses.replace(
         report,
         mean=link.value(report.mean),
+        _interval=tuple(sorted(map(link.value, report._interval))),
         curve=converted(report.curve, link),
         group_curve=converted(report.group_curve, link),
         feature_curve=converted(report.feature_curve, link),

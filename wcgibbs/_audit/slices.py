@@ -3,7 +3,7 @@
 The rows are split three ways. One part is searched, another confirms each slice found, and the
 third measures it, because rows that chose or confirmed a slice would overstate its loss. Each
 slice's rows are set aside before the next search, so that no slice is listed only because it
-overlaps an earlier one.
+overlaps an earlier one. A slice that covers much of the data is narrowed to its own worst part.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wcgibbs._audit.features import MISSING, Feature
-from wcgibbs._audit.findings import Slice
+from wcgibbs._audit.findings import BROAD_SHARE, Slice
 from wcgibbs._audit.intervals import TAIL
 from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.units import Units
@@ -23,6 +23,7 @@ _LEAST_ROWS, _LEAST_SHARE = 50, 0.005
 _SEARCH_ROWS = 300_000
 _LEAST_GAIN = 9.0  # A condition, or one more label in it, must add this much to the score.
 _LEAST_RISE = 1.1  # A condition must also multiply the score by this, to be worth reading.
+_NARROWING_SCORE = 16.0  # A broad slice is narrowed to a part that is four standard errors worse.
 _FALSE_ALARM = 0.005  # The probability that a slice of pure noise is confirmed.
 _OVERWHELMING = 3.0  # This many margins of error are about eight standard errors.
 _LEAST_UNITS = 5  # A slice is neither confirmed nor measured on fewer rows or clusters.
@@ -34,6 +35,9 @@ class _Condition(NamedTuple):
     allowed: np.ndarray  # For each code of the column, whether it meets the condition.
     text: str
 
+    def implies(self, other: "_Condition") -> bool:
+        return self.column == other.column and not (self.allowed & ~other.allowed).any()
+
 
 def find_slices(
     features: list[Feature],
@@ -42,14 +46,15 @@ def find_slices(
     live: np.ndarray,
     generator: np.random.Generator,
 ) -> list[Slice]:
-    """The slices that held-out rows confirm, the clearest first."""
+    """The slices that held-out rows confirm, the clearest first. A broad one only if alone."""
     losses, shares = sample.row_values, sample.shares
     fold_of = units.folds(int(np.clip(len(losses) // _SEARCH_ROWS, 3, 100)), generator)
     searching, confirming = fold_of == 0, fold_of % 2 == 1
     measuring = ~searching & ~confirming
     least = max(_LEAST_ROWS, _LEAST_SHARE * len(losses))
     least_searched = max(_LEAST_ROWS, _LEAST_SHARE * sample.searched.sum()) * searching.mean()
-    unclaimed, slices = np.ones(len(losses), bool), []  # Unclaimed rows are in no earlier slice.
+    unclaimed = np.ones(len(losses), bool)  # These rows are in no earlier slice.
+    slices: list[Slice] = []
 
     counts = sample.counted(shares) > 0
 
@@ -64,14 +69,27 @@ def find_slices(
         with np.errstate(divide="ignore"):
             return (mean - rest) / np.hypot(mean - low, high - rest) if mean > rest else 0.0
 
-    for _ in range(_MOST_SLICES):
-        rows = np.flatnonzero(searching & unclaimed & sample.searched)
-        if len(rows) < 2 * least_searched or not np.ptp(losses[rows]):
-            break
+    def search(rows: np.ndarray) -> "_Search | None":
+        if rows.sum() < 2 * least_searched or not np.ptp(losses[rows]):
+            return None
         columns = [x._replace(codes=x.codes[rows]) for x in features]
-        conditions = _Search(columns, losses[rows], shares[rows], least_searched).run()
-        if not conditions:
+        return _Search(columns, losses[rows], shares[rows], least_searched)
+
+    def narrowed(conditions: list[_Condition], rows: np.ndarray) -> list[_Condition]:
+        mask = _rows_meeting(conditions, features)
+        if shares[mask].sum() <= BROAD_SHARE or (within := search(rows & mask)) is None:
+            return conditions
+        score, added = within.best_after([])
+        if added is None or score < _NARROWING_SCORE:
+            return conditions
+        kept = [x for x in conditions if not added.implies(x)]
+        return narrowed([*kept, added], rows) if len(kept) <= _MOST_CONDITIONS else conditions
+
+    for _ in range(_MOST_SLICES):
+        rows = searching & unclaimed & sample.searched
+        if (among := search(rows)) is None or not (conditions := among.run()):
             break
+        conditions = narrowed(conditions, rows)
         mask, unclaimed_before = _rows_meeting(conditions, features), unclaimed
         unclaimed = unclaimed & ~mask
         if (
@@ -89,9 +107,11 @@ def find_slices(
             continue
         everywhere = np.zeros(len(live), bool)
         everywhere[live] = mask
-        text = " and ".join(x.text for x in sorted(conditions, key=lambda x: x.column))
+        text = " and ".join(
+            x.text for x in sorted(conditions, key=lambda x: (x.column, x.allowed[0]))
+        )
         slices.append(Slice(text, everywhere, int(mask.sum()), float(shares[mask].sum()), *figures))
-    return slices
+    return [x for x in slices if x.share <= BROAD_SHARE] or slices[:1]
 
 
 def _to_beat(score: float) -> float:
@@ -124,12 +144,12 @@ class _Search:
         conditions: list[_Condition] = []
         score = 0.0
         while len(conditions) < _MOST_CONDITIONS:
-            found, condition = self._best_after(conditions)
+            found, condition = self.best_after(conditions)
             if condition is None or found < _to_beat(score):
                 break
             conditions, score = [*conditions, condition], found
             for _ in range(len(conditions) if len(conditions) > 1 else 0):
-                found, condition = self._best_after(conditions[1:])
+                found, condition = self.best_after(conditions[1:])
                 conditions, score = [*conditions[1:], condition or conditions[0]], found
         for condition in list(conditions):  # Drop any that a later condition made needless.
             rest = [x for x in conditions if x is not condition]
@@ -145,7 +165,7 @@ class _Search:
         mask = _rows_meeting(conditions, self.features)
         return float(self._score(self.residuals[mask].sum(), self.weights[mask].sum()))
 
-    def _best_after(self, conditions: list[_Condition]) -> tuple[float, _Condition | None]:
+    def best_after(self, conditions: list[_Condition]) -> tuple[float, _Condition | None]:
         """The best condition to add to these, and the score that it gives."""
         rows = np.flatnonzero(_rows_meeting(conditions, self.features))
         terms = self.residuals[rows], self.weights[rows], None

@@ -52,7 +52,9 @@ class Solver:
         losses = np.pad(losses, self._padding, constant_values=losses.min())
         ball = map_rows(lambda x: np.pad(x, [self._padding] + [(0, 0)] * (x.ndim - 1)), ball)
         with on_cpu_in_float64():
-            self._problem = jax.device_put(jax.device_get((ball, losses)))
+            self._problem = jax.device_get((ball, losses))
+            if padded_size >= _MEDIUM:  # Less is quicker to copy with each call.
+                self._problem = jax.device_put(self._problem)
 
     def worst_case(self, gamma: float) -> Solved:
         found = self._run(_solve_lanes, self._log_masses, np.float64(gamma), 1)

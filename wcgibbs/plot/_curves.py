@@ -12,6 +12,7 @@ from wcgibbs._audit.findings import AuditCurve
 from wcgibbs._audit.result import Audit
 from wcgibbs._core.status import Status
 from wcgibbs._worst_case.solutions import RiskCurve
+from wcgibbs.metrics._builders import MEAN_LOSS
 from wcgibbs.plot import _drawing as drawing
 from wcgibbs.train import Fit
 
@@ -45,9 +46,9 @@ def risk_curves(
     given = curves.curves if isinstance(curves, ModelComparison) else curves
     named = drawing.by_name(given, (RiskCurve, Audit))
     balls = {x.ball for x in (curves, *dict(named).values()) if hasattr(x, "ball")}
-    ax = drawing.axes(
-        ax, _radius_label(balls.pop() if len(balls) == 1 else None), "worst-case risk"
-    )
+    metrics = {x.metric for x in (curves, *dict(named).values()) if hasattr(x, "metric")}
+    ball, metric = (x.pop() if len(x) == 1 else None for x in (balls, metrics))
+    ax = drawing.axes(ax, _radius_label(ball), _worst_label(metric))
     radii = []
     for name, result in named:
         curve = result.curve if isinstance(result, Audit) else result
@@ -90,7 +91,7 @@ def _add_narrower_shifts(ax: Axes, report: Audit) -> None:
 
 
 def differences(comparison: ModelComparison, ax: Axes | None = None) -> Axes:
-    """Each model's worst-case risk minus that of the model with the least mean loss.
+    """Each model's worst-case risk minus that of the model that does best with no shift.
 
     The bands are paired 95% intervals, and a ring marks where the ranking flips.
 
@@ -108,7 +109,9 @@ def differences(comparison: ModelComparison, ax: Axes | None = None) -> Axes:
         'b less a'
     """
     best = drawing.expect(comparison, (ModelComparison,))._best
-    ax = drawing.axes(ax, _radius_label(comparison.ball), "difference in worst-case risk")
+    ax = drawing.axes(
+        ax, _radius_label(comparison.ball), f"difference in {_worst_label(comparison.metric)}"
+    )
     radii = np.asarray(comparison.curves[best].gamma)
     for name in (name for name in comparison.means if name != best):
         curve = comparison.difference(name, best)
@@ -162,13 +165,19 @@ def history(fits: Fit | Mapping[str, Fit], ax: Axes | None = None) -> Axes:
 
 
 def _radius_label(ball: str | None) -> str:
-    return r"radius $\gamma$" + (f" of the {drawing.literal(ball)} ball" if ball else "")
+    return "size of the shift, gamma" + (f" ({drawing.literal(ball)} ball)" if ball else "")
+
+
+def _worst_label(metric: str | None) -> str:
+    named = metric not in (None, MEAN_LOSS)
+    return f"worst-case {drawing.literal(drawing.short(metric)) if named else 'risk'}"
 
 
 def _scale_radii(ax: Axes, radii: np.ndarray) -> None:
     radii = radii[np.isfinite(radii)]
     if radii.size and radii.min() > 0 and radii.max() >= 30 * radii.min():
         ax.set_xscale("log")
+        ax.xaxis.set_major_formatter("{x:g}")
 
 
 def _add_curve(ax: Axes, gamma: Any, risk: Any, label: str | None, marker: str = ".") -> Line2D:

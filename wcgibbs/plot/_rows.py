@@ -20,7 +20,7 @@ _LINES = 20  # This many lines of labels fit beside the bars.
 
 
 def slices(report: Audit, ax: Axes | None = None) -> Axes:
-    """Each slice's held-out mean loss and its 95% interval, beside the mean of all rows.
+    """Each slice's held-out mean loss or metric and its 95% interval, beside that of all rows.
 
     Args:
         report: An audit that was given `shift_in`, and found a slice.
@@ -40,9 +40,9 @@ def slices(report: Audit, ax: Axes | None = None) -> Axes:
     found = drawing.expect(report, (Audit,)).slices
     if not found:
         raise ValueError("this audit has no slices: it needs shift_in=, and a clear weak spot")
-    ax = drawing.axes(ax, "mean loss on held-out rows", "")
+    ax = drawing.axes(ax, f"{drawing.literal(drawing.short(report.metric))} on held-out rows", "")
     names = (f"{x.description} ({x.share:.0%})" for x in found)
-    rows = drawing.label_rows(ax, [textwrap.fill(name, 34, max_lines=4) for name in names])
+    rows = drawing.label_rows(ax, [textwrap.fill(name, 26, max_lines=4) for name in names])
     ax.hlines(rows, [x.low for x in found], [x.high for x in found], color="C3")
     ax.plot([x.mean for x in found], rows, "o", color="C3")
     ax.axvline(report.mean, label="all rows", **drawing.GUIDE)
@@ -119,7 +119,7 @@ def group_lifts(report: Audit, ax: Axes | None = None) -> Axes:
     if len(groups) > bars:
         lowest = max(bars // 4, 1)
         groups = groups[: bars - lowest] + groups[-lowest:]
-    ax = drawing.axes(ax, rf"worst-case share / share, at $\gamma$ = {report.gamma:.3g}", "")
+    ax = drawing.axes(ax, f"worst-case share / share, at gamma = {report.gamma:.3g}", "")
     lifts = np.array([group.lift for group in groups])
     rows = drawing.label_rows(ax, [group.name for group in groups])
     ax.barh(rows, lifts - 1, left=1, color=np.where(lifts > 1, "C3", "C0"))
