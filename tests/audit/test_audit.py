@@ -37,7 +37,7 @@ def test_every_figure_against_numpy_and_pandas():
     assert [tuple(group.labels.values()) for group in report.groups] == list(lifts.index)
     close([group.lift for group in report.groups], lifts, 1e-5)
     assert [row.row for row in report.heaviest_rows] == list(np.argsort(-worst)[:10])
-    assert str(report).startswith(f"The risk passes the limit of {limit:g} at gamma = 0.05.")
+    assert "(gamma = 0.05) takes it to the limit" in str(report).replace("\n", " ")
     assert json.loads(json.dumps(report.to_dict()))["groups"][0]["labels"] == {
         "sex": "f",
         "label": True,
@@ -57,8 +57,8 @@ def test_warnings_and_headlines():
     report = wg.audit(jnp.asarray(LOSSES), gammas=[0.01, 3, 20], limit=1e3)
     assert "saturated at gamma = 20" in report.warnings[0]
     assert "gamma = 3 and above" in report.warnings[1] and "biased low" in report.warnings[1]
-    assert report.breaking_gamma == np.inf and str(report).startswith("No gamma")
-    assert str(wg.audit(LOSSES, gammas=GAMMAS, limit=0)).startswith("The risk is already")
+    assert report.breaking_gamma == np.inf and "No reweighting" in str(report)
+    assert str(wg.audit(LOSSES, gammas=GAMMAS, limit=0)).startswith("Verdict: fails.")
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_an_audit_leads_with_the_answer_and_keeps_text_as_text(capsys):
     flags = "--loss error --by site --shift-in site --limit 0.3 --json r.json --html r.html"
     assert main(["audit", "a.csv", *flags.split()]) == 0
     printed, said = capsys.readouterr()
-    assert printed.startswith(f"The risk passes the limit of 0.3 at gamma = {BREAKING:.4g}")
+    assert f"(gamma = {BREAKING:.4g}) takes it to the limit" in printed.replace("\n", " ")
     assert MARKUP in printed and "\x1b" not in printed and not said
     report = stored(Path("r.json").read_text())
     assert report["breaking_gamma"] == pytest.approx(BREAKING)
