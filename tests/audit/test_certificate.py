@@ -33,7 +33,7 @@ def test_the_certificate_of_an_error_rate():
 )
 def test_the_headline(limit, words):
     report = wg.audit(ERRORS, gammas=[0.1], limit=limit, loss_range=(0, 1))
-    assert words in " ".join(str(report).split("\n\n")[0].split())
+    assert words in " ".join(str(report).split("\n\n")[1].split())
 
 
 def test_it_is_the_bound_on_the_rows_with_weight():

@@ -72,7 +72,7 @@ def test_an_audit_leads_with_the_answer_and_keeps_text_as_text(capsys):
     assert report["slices"][0]["rows"] == 200
     page = Page("r.html")
     assert MARKUP in page.text and not page.tags & {"script", "link"}
-    assert len(page.plots) == 4 and MARKUP in page.plots[2]
+    assert len(page.plots) == 2 and MARKUP in page.plots[1]
 
 
 @pytest.mark.parametrize(("required", "status"), [(0.99 * BREAKING, 0), (1.01 * BREAKING, 1)])

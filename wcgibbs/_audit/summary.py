@@ -148,9 +148,10 @@ def _certificate_against_limit(report: AuditRecord) -> list[str]:
         return [
             "The sample cannot certify that the population is within the limit, even unshifted."
         ]
+    side = "above" if report.higher_is_better else "under"
     reach = f"below gamma = {formats.bound_text(gamma, 4, lower=True)}"
     return [
-        f"With {certificate.level:.0%} confidence, the population is certified to stay within the "
+        f"With {certificate.level:.0%} confidence, the population is certified to stay {side} the "
         f"limit {'at every gamma' if math.isinf(gamma) else reach}."
     ]
 
@@ -212,7 +213,10 @@ def _next_steps(report: AuditRecord, standing: Standing) -> list[str]:
     elif standing == "too close":
         steps.append(_more_rows(report))
     elif standing == "fragile":
-        steps.append("Widen the margin to the limit, or watch the mix of your data closely.")
+        steps.append(
+            "Widen the margin to the limit, or check how far your data really moves: audit_shift, "
+            "or the shift command, measures that on new rows and needs no labels."
+        )
     else:
         steps.append("The data as a whole needs no action. Audit again when it changes.")
     if narrow := narrow_slices(report):

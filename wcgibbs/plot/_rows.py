@@ -42,7 +42,9 @@ def slices(report: Audit, ax: Axes | None = None) -> Axes:
         raise ValueError("this audit has no slices: it needs shift_in=, and a clear weak spot")
     ax = drawing.axes(ax, f"{drawing.literal(drawing.short(report.metric))} on held-out rows", "")
     names = (f"{x.description} ({x.share:.0%})" for x in found)
-    rows = drawing.label_rows(ax, [textwrap.fill(name, 26, max_lines=4) for name in names])
+    rows = drawing.label_rows(
+        ax, [textwrap.fill(name, 26, max_lines=4, break_long_words=False) for name in names]
+    )
     ax.hlines(rows, [x.low for x in found], [x.high for x in found], color="C3")
     ax.plot([x.mean for x in found], rows, "o", color="C3")
     ax.axvline(report.mean, label="all rows", **drawing.GUIDE)
