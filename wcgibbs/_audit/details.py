@@ -50,7 +50,8 @@ def _any_row_blocks(report: AuditRecord, digits: int) -> list[str | Table]:
             f"that no row can score outside [{low:g}, {high:g}]. They hold for one look at the "
             "data: if you audit again as rows arrive, they fail more often."
         )
-    return ["If any row may become more common:", formats.table_of(columns), *notes]
+    within = "" if report.ball == "KL" else f", within the {report.ball} ball"
+    return [f"If any row may become more common{within}:", formats.table_of(columns), *notes]
 
 
 def _named_column_blocks(report: AuditRecord, digits: int) -> list[str | Table]:
