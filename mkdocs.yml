@@ -67,6 +67,7 @@ nav:
       - training.md
       - certificates.md
       - theory.md
+  - recipes.md
   - Run at scale:
       - sweeps-and-devices.md
       - performance.md
