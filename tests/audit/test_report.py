@@ -32,8 +32,8 @@ def text_of(report):
     ],
 )
 def test_a_ceiling_and_a_floor_get_the_same_verdict(most_errors, verdict, tone):
-    loss = wg.audit(ERRORS, gammas=[0.03], limit=most_errors)
-    score = wg.audit(ACCURACY, gammas=[0.03], limit=1 - most_errors)
+    loss = wg.audit(ERRORS, gammas=[1], limit=most_errors)
+    score = wg.audit(ACCURACY, gammas=[1], limit=1 - most_errors)
     assert text_of(loss).startswith(f"Verdict: {verdict}. The mean loss is 0.1, ")
     assert text_of(score).startswith(f"Verdict: {verdict}. The accuracy is 0.9, ")
     assert f'class="verdict {tone}"' in score._repr_html_() and "What to do next" in str(score)
@@ -42,6 +42,7 @@ def test_a_ceiling_and_a_floor_get_the_same_verdict(most_errors, verdict, tone):
 
 def test_no_error_in_few_rows_is_no_ground_for_confidence():
     assert str(wg.audit(np.zeros(50), gammas=[0.01], limit=0.05)).startswith("Verdict: too close")
+    assert str(wg.audit([2.0, 2.1], gammas=[0.01], limit=9)).startswith("Verdict: too few rows")
 
 
 def test_the_opening_explains_one_radius_by_the_yardstick():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Annotated
 from warnings import warn
 
@@ -132,6 +133,7 @@ def audit(
         if not sample.masses[-1]:  # The largest loss is that of an unseen row.
             worst[losses.argmax()] = at_focus.masses[-1]
         warnings += caveats.about_curve(metric, sample, found, units, focus)
+        too_few = caveats.about_scarcity(sample, found, units)
         report = Audit(
             rows=len(kept),
             mean=sample.mean,
@@ -143,18 +145,22 @@ def audit(
             groups=[],
             heaviest_rows=_heaviest_rows(losses, worst),
             weights=worst,
-            warnings=warnings
-            + caveats.about_units(units, found.exact)
-            + caveats.about_metric(metric),
+            warnings=warnings + too_few + caveats.about_metric(metric),
             ball=ball._name,
             clusters=units.num_clusters,
             certificate=None if ends is None else certify(kept, ends, ball, gammas, most_risk),
             metric=metric.name,
             higher_is_better=metric.higher_is_better,
-            _interval=bootstrap.interval_with_no_shift(sample, found.curve, units, counts),
+            _interval=bootstrap.interval_at(sample, 0.0, units, counts),
+            _too_few=bool(too_few),
             _yardsticks=yardstick.at_radii(ball, [*gammas, focus]),
             _loss_title=_loss_title(metric),
         )
+        if limit is not None:
+            small = bootstrap.interval_at(
+                sample, yardstick.largest_small_gamma(ball), units, counts
+            )
+            report = dataclasses.replace(report, _after_small_shift=small[1])
         bar.update()
         if columns:
             report = with_groups(report, columns, sample, units, live, for_groups)

@@ -68,7 +68,9 @@ def estimate(
         ends = risk + percentile_margins(noise, units)
         ends[0] = np.maximum(ends[0], sample.range[0])
         if isinstance(sample, MetricSample):
-            ends[0] = np.where(risk == np.inf, sample.mean, ends[0])
+            # A worst case is no better than the rows as they are, however noisy its linearisation.
+            least = _interval_of_all_rows(sample, units)[0]
+            ends[0] = np.where((risk == np.inf) | (gammas > 0) & (ends[0] < least), least, ends[0])
             ends[1] = np.clip(ends[1], unseen_risk(sample, gammas, units), sample.range[1])
     low, high = np.where(
         np.isnan(risk), np.nan, [np.minimum(ends[0], risk), np.maximum(ends[1], risk)]
@@ -77,17 +79,19 @@ def estimate(
     return Estimate(curve, noise, exact, counted)
 
 
-def interval_with_no_shift(
-    sample: Sample, curve: AuditCurve, units: Units, counts: np.ndarray
+def interval_at(
+    sample: Sample, gamma: float, units: Units, counts: np.ndarray
 ) -> tuple[float, float]:
-    """The 95% interval of the risk on the rows as they are."""
-    if sample.ball._per_row:  # Such a ball may be empty at radius 0.
-        _, low, high = sample.interval(np.ones(len(sample.shares), bool), sample.shares, units)
-        return low, high
-    if 0 not in curve.gamma:
-        curve = estimate(sample, np.zeros(1), units, counts, lambda: None).curve
-    at = np.argmin(curve.gamma)
-    return float(curve.low[at]), float(curve.high[at])
+    """The 95% interval at one more radius. Where the ball is empty, it is that with no shift."""
+    if sample.ball._per_row and (not gamma or np.isnan(sample.worst_case(gamma).risk)):
+        return _interval_of_all_rows(sample, units)
+    curve = estimate(sample, np.array([gamma]), units, counts, lambda: None).curve
+    return float(curve.low[0]), float(curve.high[0])
+
+
+def _interval_of_all_rows(sample: Sample, units: Units) -> tuple[float, float]:
+    _, low, high = sample.interval(np.ones(len(sample.shares), bool), sample.shares, units)
+    return low, high
 
 
 def _noise(sample: Sample, units: Units, counts: np.ndarray) -> Callable[[float], Noise]:

@@ -10,6 +10,7 @@ from wcgibbs._audit.sample import Sample
 from wcgibbs._audit.units import FEW_UNITS, Units
 from wcgibbs._backend.placement import on_cpu_in_float64
 from wcgibbs._core.status import Status
+from wcgibbs._inputs.labels import show
 from wcgibbs._report.blocks import digits_for
 from wcgibbs.balls import Ball
 from wcgibbs.metrics import Metric
@@ -130,6 +131,26 @@ def about_units(units: Units, exact: bool) -> list[str]:
     ]
 
 
+def about_scarcity(sample: Sample, found: Estimate, units: Units) -> list[str]:
+    """Warns if the data are too few to trust any of one model's intervals."""
+    # A few rows of any loss may show two values by chance, so only a 0-1 loss counts as exact.
+    exact = found.exact and set(sample.range) <= {0, 1}
+    return about_units(units, exact) or about_counted(sample, found, units)
+
+
+def about_counted(sample: Sample, found: Estimate, units: Units) -> list[str]:
+    """Warns if a metric with no exact interval rests on few rows, as AUC may on a rare class."""
+    if found.exact or not isinstance(sample, MetricSample):
+        return []
+    effective = units.subset(slice(None), sample.counted(sample.shares)).effective
+    if effective >= _SMALL_GROUP - 1e-6:
+        return []
+    return [
+        f"The {show(sample.metric.name)} rests on only {effective:.0f} of the {units.name}, so "
+        f"every 95% interval {_UNDERCOVERS}."
+    ]
+
+
 def about_groups(groups: list[Group], ball: Ball) -> list[str]:
     sentences = []
     if small := sum(group.rows < _SMALL_GROUP for group in groups):
@@ -188,7 +209,7 @@ def _about_constant_loss(metric: Metric, sample: Sample, exact: bool) -> str:
     if isinstance(sample, MetricSample) or metric.higher_is_better:
         allowed = "allow for errors or successes that are too rare to show in this many rows"
         return (
-            f"No reweighting of these rows changes the {metric.name}. The intervals "
+            f"No reweighting of these rows changes the {show(metric.name)}. The intervals "
             f"{allowed if exact else _UNDERCOVERS}."
         )
     if not exact:

@@ -316,7 +316,8 @@ def compare_models(
             found = bootstrap.estimate(sample, gammas, units, counts, bar.update, paired=True)
             scanned = np.asarray(sample.curve(radii).risk)
             models[name] = _Model(sample, _in_own_units(found, metric._link), scanned)
-            for sentence in caveats.about_curve(metric, sample, found, units):
+            notes = caveats.about_curve(metric, sample, found, units)
+            for sentence in notes + caveats.about_counted(sample, found, units):
                 concerned.setdefault(sentence, []).append(show(name))
             bar.update()
         warnings += [f"{', '.join(names)}: {sentence}" for sentence, names in concerned.items()]

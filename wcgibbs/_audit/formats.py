@@ -47,7 +47,8 @@ def as_json(report: Any) -> str:
 
 
 def count_text(rows: int, clusters: int | None) -> str:
-    return f"{rows:,} rows" + ("" if clusters is None else f" in {clusters:,} clusters")
+    grouped = "" if clusters is None else f" in {clusters:,} clusters"
+    return f"{rows:,} row{'s' * (rows != 1)}{grouped}"
 
 
 def number_texts(numbers: Iterable[float], digits: int) -> list[str]:

@@ -56,6 +56,7 @@ def in_own_units(report: Audit, link: Link) -> Audit:
         report,
         mean=link.value(report.mean),
         _interval=tuple(sorted(map(link.value, report._interval))),
+        _after_small_shift=link.value(report._after_small_shift),
         curve=converted(report.curve, link),
         group_curve=converted(report.group_curve, link),
         feature_curve=converted(report.feature_curve, link),

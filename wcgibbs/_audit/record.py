@@ -46,6 +46,8 @@ class AuditRecord:
     higher_is_better: bool = False
     # The rest are only printed, and not stored.
     _interval: tuple[float, float] = (np.nan, np.nan)  # The 95% interval of `mean`.
+    _after_small_shift: float = np.nan  # The interval's worse end at the largest small radius.
+    _too_few: bool = False  # Whether the rows are too few to trust any interval.
     _yardsticks: dict[float, float] = dataclasses.field(default_factory=dict)
     _loss_title: str = "loss"  # What the heaviest rows' losses are.
 

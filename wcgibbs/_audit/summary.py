@@ -11,9 +11,14 @@ from wcgibbs._audit.record import AuditRecord
 from wcgibbs._inputs.labels import show
 from wcgibbs._report.blocks import Heading, Item, Table, Verdict, digits_for
 
-_SMALL_SHIFT = 0.2  # A shift is small if a tenth of the rows grows to no more than this share.
 _GROUPS_SHOWN = 5
-Standing = Literal["no limit", "fails", "too close", "fragile", "holds"]
+_ROUNDING = 1e-13  # Figures that differ by less than this share are equal but for rounding.
+_DOUBTS = {
+    "too close to call": "by less than its sampling noise",
+    "too few rows": "there is too little data to trust that",
+    "fragile": "a small shift in the data could take it past that",
+}
+Standing = Literal["no limit", "fails", "too close to call", "too few rows", "fragile", "holds"]
 
 
 def summary_blocks(report: AuditRecord) -> list[str | Table]:
@@ -31,7 +36,7 @@ def digits_of(report: AuditRecord) -> int:
     """Enough digits to show how the figures differ, however large their offset."""
     figures = np.array([*report.curve.risk, *report._interval])
     spread = abs(figures[np.isfinite(figures)] - report.mean).max(initial=0)
-    return digits_for(report.mean, spread)
+    return digits_for(report.mean, spread if spread > _ROUNDING * abs(report.mean) else 0)
 
 
 def _reaches(report: AuditRecord, values: Any) -> Any:
@@ -44,14 +49,7 @@ def _worse_end(report: AuditRecord, low: Any, high: Any) -> Any:
 
 
 def _is_small(report: AuditRecord, gamma: float) -> bool:
-    return report._yardsticks.get(float(gamma), 1) <= _SMALL_SHIFT
-
-
-def _doubtful_radii(report: AuditRecord) -> list[float]:
-    """The small radii at which the worst case's interval reaches the limit."""
-    curve = report.curve
-    reached = _reaches(report, np.asarray(_worse_end(report, curve.low, curve.high)))
-    return [x for x in np.asarray(curve.gamma)[reached] if _is_small(report, x)]
+    return report._yardsticks.get(float(gamma), 1) <= yardstick.SMALL_SHIFT
 
 
 def _standing(report: AuditRecord) -> Standing:
@@ -60,8 +58,12 @@ def _standing(report: AuditRecord) -> Standing:
     if report.breaking_gamma == 0 or _reaches(report, report.mean):
         return "fails"
     if _reaches(report, _worse_end(report, *report._interval)):
-        return "too close"
-    fragile = _is_small(report, report.breaking_gamma) or _doubtful_radii(report)
+        return "too close to call"
+    if report._too_few:
+        return "too few rows"
+    fragile = _is_small(report, report.breaking_gamma) or _reaches(
+        report, report._after_small_shift
+    )
     return "fragile" if fragile else "holds"
 
 
@@ -76,12 +78,9 @@ def _verdict(report: AuditRecord, standing: Standing, digits: int) -> Verdict:
     if standing == "holds":
         rest = "and stays there under any small shift in the mix of these rows"
         return Verdict(f"Verdict: holds. {value}, {good} {limit}, {rest}.", "good")
-    doubt = "a small shift in the data could take it past that"
-    if standing == "too close":
-        standing_text, doubt = "too close to call", "by less than its sampling noise"
-    else:
-        standing_text = "fragile"
-    return Verdict(f"Verdict: {standing_text}. {value}, {good} {limit}, but {doubt}.", "doubtful")
+    return Verdict(
+        f"Verdict: {standing}. {value}, {good} {limit}, but {_DOUBTS[standing]}.", "doubtful"
+    )
 
 
 def _evidence(report: AuditRecord, standing: Standing, digits: int) -> list[str]:
@@ -94,7 +93,7 @@ def _evidence(report: AuditRecord, standing: Standing, digits: int) -> list[str]
         if not _reaches(report, _worse_end(report, *interval[::-1])):
             sentences.append("That includes the limit, so the failure may be sampling noise.")
         return sentences
-    if standing == "too close":
+    if standing == "too close to call":
         return [*sentences, "That includes the limit.", *_certificate_against_limit(report)]
     if report.breaking_gamma == math.inf:
         sentences.append("No reweighting of these rows takes it to the limit.")
@@ -104,6 +103,8 @@ def _evidence(report: AuditRecord, standing: Standing, digits: int) -> list[str]
     if standing == "fragile" and not _is_small(report, report.breaking_gamma or 0):
         sentences.append("Allowing for sampling noise, a small shift could be enough.")
     sentences += _named_columns_against_limit(report) + _certificate_against_limit(report)
+    if standing == "too few rows" and report.feature_curve is None:
+        return sentences
     return [*sentences, '"Small" means no larger than a tenth of the rows growing to a fifth.']
 
 
@@ -210,8 +211,10 @@ def _next_steps(report: AuditRecord, standing: Standing) -> list[str]:
         steps.append(f"For a verdict, give the worst value that you accept: limit=, or {flag}.")
     elif standing == "fails":
         steps.append("Improve the model before you rely on it: it misses the limit with no shift.")
-    elif standing == "too close":
+    elif standing == "too close to call":
         steps.append(_more_rows(report))
+    elif standing == "too few rows":
+        steps.append("Label more rows: the caveats below say what is too scarce.")
     elif standing == "fragile":
         steps.append(
             "Widen the margin to the limit, or check how far your data really moves: audit_shift, "

@@ -8,14 +8,25 @@ from wcgibbs._audit.solver import Solver
 from wcgibbs.balls import KL, Ball
 
 TITLE = "a tenth grows to"
+SMALL_SHIFT = 0.2  # A shift is small if a tenth of the rows grows to no more than this share.
 _TENTH = 0.1
 
 
 def at_radii(ball: Ball, gammas: Iterable[float]) -> dict[float, float]:
     """Maps each radius to the largest share that a tenth of the rows can have in the ball."""
-    ball = KL() if ball._per_row else ball  # Such balls are parts of the KL ball.
-    solver = Solver(ball, np.array([0.0, 1.0]), np.array([1 - _TENTH, _TENTH]))
+    solver = _coin(ball)
     return {float(gamma): float(solver.worst_case(gamma).risk) for gamma in gammas}
+
+
+def largest_small_gamma(ball: Ball) -> float:
+    """The radius of `SMALL_SHIFT`. It is solved here, since `least_gamma` would have to compile."""
+    from scipy.optimize import brentq
+
+    solver = _coin(ball)
+    for high in 2.0 ** np.arange(-4, 30):
+        if solver.worst_case(high).risk >= SMALL_SHIFT:
+            return brentq(lambda x: solver.worst_case(x).risk - SMALL_SHIFT, 0, high, rtol=1e-6)
+    return high  # A user's own ball may never grow that far.
 
 
 def column(yardsticks: Mapping[float, float], gammas: Iterable[float]) -> list[str]:
@@ -41,6 +52,11 @@ def explanation(ball: str) -> str:
         "tenth of the rows could grow to in a shift of that size. The worst case is the most "
         "harmful of all such shifts."
     )
+
+
+def _coin(ball: Ball) -> Solver:
+    ball = KL() if ball._per_row else ball  # Such balls are parts of the KL ball.
+    return Solver(ball, np.array([0.0, 1.0]), np.array([1 - _TENTH, _TENTH]))
 
 
 def _percent(share: float) -> str:

@@ -68,7 +68,9 @@ class Verdict(str):
 
     tone: str
 
-    def __new__(cls, text: str, tone: Literal["good", "doubtful", "bad", "plain"]) -> Self:
+    def __new__(
+        cls, text: str, tone: Literal["good", "doubtful", "bad", "plain"] = "plain"
+    ) -> Self:
         verdict = super().__new__(cls, text)
         verdict.tone = tone
         return verdict
