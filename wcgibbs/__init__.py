@@ -11,7 +11,8 @@ if not _cli.is_starting():
     from wcgibbs._audit.comparison import ModelComparison, compare_models
     from wcgibbs._audit.findings import AuditCurve, ColumnSummary, Group, IntervalCurve, Row, Slice
     from wcgibbs._audit.new_data.audit_shift import audit_shift
-    from wcgibbs._audit.new_data.result import ColumnShift, ShiftAudit
+    from wcgibbs._audit.new_data.record import ColumnShift
+    from wcgibbs._audit.new_data.result import ShiftAudit
     from wcgibbs._audit.result import Audit
     from wcgibbs._core.status import Status
     from wcgibbs._generalization.attribution import Cell, GapAttribution, attribute_gap

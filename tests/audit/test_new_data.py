@@ -65,7 +65,7 @@ def test_without_labels_it_says_what_it_cannot_see(unlabelled):
     assert unlabelled.gap is None and unlabelled.gamma_needed is None
     assert any("labels' law" in x and "cannot see" in x for x in unlabelled.warnings)
     opening = " ".join(str(unlabelled).split("What to do next")[0].split())
-    assert opening.startswith("Likely worse than the limit of 0.3. The mean loss on the 2,000")
+    assert opening.startswith("Verdict: likely fails. The mean loss on the 2,000")
     assert "cannot see" in opening and "KL" not in opening and "gamma" not in opening
 
 
@@ -103,6 +103,14 @@ def test_the_interval_lets_unmatched_rows_have_any_loss():
     assert report.overlap == pytest.approx(0.6, abs=0.01)
     assert report.low < 0.6 * true_error(0) < 0.6 * true_error(0) + 0.4 < report.high
     assert any("40% of the new rows do not overlap" in x for x in report.warnings)
+
+
+@pytest.mark.exhaustive
+def test_many_rare_labels_are_unmatched_only_if_the_reference_lacks_their_like():
+    ids = [np.char.add(prefix, (np.arange(400) // 4).astype(str)) for prefix in "ab"]
+    assert wg.audit_shift(ERRORS[:400], *ids).overlap == 0
+    unique = [np.char.add(prefix, np.arange(100).astype(str)) for prefix in "ab"]
+    assert wg.audit_shift(ERRORS[:100], *unique).overlap == 1
 
 
 def test_labels_split_the_gap_by_cause():

@@ -16,7 +16,8 @@ from wcgibbs._audit.new_data.balance import balance
 from wcgibbs._audit.new_data.columns import Column, as_column, length_of, tables_of
 from wcgibbs._audit.new_data.estimates import UNKNOWN, Estimate, Labelled
 from wcgibbs._audit.new_data.models import Scores, Side, cross_fit, fold_count
-from wcgibbs._audit.new_data.result import ColumnShift, ShiftAudit
+from wcgibbs._audit.new_data.record import ColumnShift
+from wcgibbs._audit.new_data.result import ShiftAudit
 from wcgibbs._audit.units import units_of
 from wcgibbs._inputs.arrays import ArrayLike, Key, Labels, host_generator
 from wcgibbs._inputs.extras import import_extra

@@ -8,6 +8,7 @@ import numpy as np
 from wcgibbs._audit.arguments import columns_of
 from wcgibbs._audit.features import MISSING, Feature, as_feature
 from wcgibbs._inputs.arrays import as_array, require_within
+from wcgibbs._inputs.frames import as_series
 from wcgibbs._inputs.labels import Coded, as_labels, distinct_values, encode, show
 from wcgibbs._inputs.ordered import OrderedColumn, as_ordered
 
@@ -63,19 +64,21 @@ def tables_of(features: Any, new_features: Any) -> tuple[dict[str, Any], dict[st
             f"new_features must have every column of features; it lacks {lacking[:5]} and has "
             f"{list(new)[:20]}"
         )
-    if len(new) > len(old) and _is_matrix(new_features):
+    if len(new) > len(old) and list(new) == list(map(str, range(len(new)))):
         raise ValueError(f"new_features must have {len(old)} columns, as features has")
     return old, {name: new[name] for name in old}
 
 
 def _is_matrix(table: Any) -> bool:
-    has_names = any(hasattr(table, x) for x in ("keys", "columns", "name"))
+    has_names = hasattr(table, "columns") or as_series(table) is not None
     return not has_names and (hasattr(table, "ndim") or isinstance(table, list | tuple))
 
 
 def _named(table: Any, name: str) -> dict[str, Any]:
     """A table's columns. Those of a plain array are named by their positions."""
-    if _is_matrix(table):
+    if isinstance(table, np.ndarray) and table.dtype.names:
+        table = {field: table[field] for field in table.dtype.names}
+    elif _is_matrix(table):
         array = table if isinstance(table, np.ndarray) else np.asarray(as_array(table, name))
         if array.ndim not in (1, 2):
             raise ValueError(f"{name} must have shape (rows, columns); got {array.shape}")

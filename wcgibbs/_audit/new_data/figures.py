@@ -12,7 +12,7 @@ from wcgibbs._audit.new_data.result import ShiftAudit
 from wcgibbs._inputs.labels import show
 from wcgibbs._report.blocks import figures_of
 
-_WIDTH, _MARGIN, _LINE = 400, 30, 40
+_WIDTH, _MARGIN, _LINE = 400, 40, 44
 _MOST_BARS, _LONGEST_NAME = 4, 40
 _BAR = 'stroke="#a5c8e1" stroke-width="8"'
 
@@ -37,10 +37,10 @@ def _figures(report: ShiftAudit) -> list[tuple[str, bytes]]:
     lines = [_Line(f"{k}: {wording.number(report, x[0])}", *x) for k, x in points.items()]
     limit = report.limit if report.limit is not None and math.isfinite(report.limit) else None
     charts = [(f"The {show(report.metric)}, before and after", _chart(lines, limit, "limit"))]
+    effects = {x.name: x.effect for x in report.columns[:_MOST_BARS] if math.isfinite(x.effect)}
     bars = [
-        _Line(f"{show(x.name)[:_LONGEST_NAME]}: {wording.change(x.effect)}", x.effect, 0, x.effect)
-        for x in report.columns[:_MOST_BARS]
-        if math.isfinite(x.effect)
+        _Line(f"{show(name)[:_LONGEST_NAME]}: {wording.change(x, effects.values())}", x, 0, x)
+        for name, x in effects.items()
     ]
     if bars:
         charts.append(("Its change if only one column had moved", _chart(bars, 0, "no change")))
@@ -57,21 +57,21 @@ def _chart(lines: list[_Line], mark: float | None, mark_name: str) -> bytes:
 
     shapes, bottom = [], _LINE * len(lines)
     for i, line in enumerate(lines):
-        y = _LINE * i + 27
+        y = _LINE * i + 32
         shapes += [
-            f'<text y="{y - 12}">{html.escape(line.label)}</text>',
+            f'<text y="{y - 15}">{html.escape(line.label)}</text>',
             f'<path d="M0 {y}H{_WIDTH}" stroke="#ddd"/>',
             f'<path d="M{place(line.low)} {y}H{place(line.high)}" {_BAR}/>',
             f'<circle cx="{place(line.value)}" cy="{y}" r="5" fill="#1f77b4"/>',
         ]
         if mark is not None:
             shapes.append(
-                f'<path d="M{place(mark)} {y - 9}v18" stroke="#c62828" stroke-width="2"/>'
+                f'<path d="M{place(mark)} {y - 8}v16" stroke="#c62828" stroke-width="2"/>'
             )
     if mark is not None:
         style = 'text-anchor="middle" fill="#c62828"'
-        shapes.append(f'<text x="{place(mark)}" y="{bottom + 10}" {style}>{mark_name}</text>')
+        shapes.append(f'<text x="{place(mark)}" y="{bottom + 12}" {style}>{mark_name}</text>')
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {bottom + 16}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {bottom + 18}" '
         f'font-family="system-ui, sans-serif" font-size="13">{"".join(shapes)}</svg>'
     ).encode()

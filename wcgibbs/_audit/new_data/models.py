@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wcgibbs._audit.features import MISSING
-from wcgibbs._audit.new_data.columns import Column
+from wcgibbs._audit.new_data.columns import CODES, Column
 from wcgibbs._audit.units import Units
 from wcgibbs._inputs.extras import import_extra
 
@@ -20,6 +20,7 @@ _VALIDATION_SHARE = 0.15
 # The classifier sees ordered columns in a few bins. With fine ones it would tell two airports
 # apart by the exact lengths of their routes, although their flights are much alike.
 _BINS = 8
+_UNSEEN = MISSING - 1  # No label has this code.
 
 
 class Side(NamedTuple):
@@ -65,7 +66,7 @@ def cross_fit(
     targets = (losses - old.shares @ losses) / (np.ptp(losses) or 1)
     targets /= np.sqrt(old.shares @ targets**2) or 1
     fine = [column.feature.codes for column in columns]
-    coarse = [column.bins(_BINS)[column.feature.codes] for column in columns]
+    coarse = [_coarse(column, is_new) for column in columns]
     is_label = np.array([not column.feature.ordered for column in columns])
     most = min(_MOST_FITTED_ROWS, _MOST_CELLS // len(columns))
     scores = Scores(np.zeros(len(fold_of)), np.zeros(len(fold_of)))
@@ -105,6 +106,18 @@ def cross_fit(
     return scores
 
 
+def _coarse(column: Column, is_new: np.ndarray) -> np.ndarray:
+    """The codes that the classifier sees.
+
+    Labels that no other reference row has share a code, since each may be too rare to learn.
+    """
+    codes = column.feature.codes
+    if column.feature.ordered:
+        return column.bins(_BINS)[codes]
+    counts = np.bincount(codes[is_new == 0], minlength=CODES)
+    return np.where(counts[codes] + is_new > 1, codes, _UNSEEN)
+
+
 Part = tuple[np.ndarray, np.ndarray]
 """Some rows, and their weights."""
 
@@ -114,7 +127,7 @@ def _split(side: Side, usable: np.ndarray, most: int, generator: np.random.Gener
     chosen = generator.choice(np.flatnonzero(usable), min(most, usable.sum()), replace=False)
     bundle_of = side.units.bundle_of[chosen]
     bundles = generator.permutation(np.unique(bundle_of))
-    validates = np.isin(bundle_of, bundles[: round(_VALIDATION_SHARE * len(bundles))])
+    validates = np.isin(bundle_of, bundles[: round(_VALIDATION_SHARE * len(bundles)) or 1])
     parts = chosen[~validates], chosen[validates]
     return [(side.rows[x], side.shares[x] / side.shares[x].sum()) for x in parts]
 

@@ -1,26 +1,22 @@
 """The text of a `ShiftAudit`, for a reader who has never heard of KL."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
-import scipy
-
+from wcgibbs._audit import yardstick
 from wcgibbs._audit.new_data.estimates import LEAST_OVERLAP
+from wcgibbs._audit.new_data.record import ColumnShift, ShiftRecord
 from wcgibbs._audit.units import FEW_UNITS, Units
 from wcgibbs._inputs.labels import show
 from wcgibbs._report.blocks import FIGURES, Heading, Item, Table, Verdict, digits_for
+from wcgibbs.balls import KL
 
-if TYPE_CHECKING:
-    from wcgibbs._audit.new_data.result import ColumnShift, ShiftAudit
-
-COLUMNS_SHOWN = 8
+_COLUMNS_SHOWN = 8
 _FULL_OVERLAP = 0.99  # Above this, the unmatched rows are not worth a sentence.
 _NO_DISTANCE = 0.005
 
 
-def number(report: ShiftAudit, value: float) -> str:
+def number(report: ShiftRecord, value: float) -> str:
     """A value of the metric, with enough digits to tell the report's values apart."""
     values = report.low, report.high, report.estimate
     spread = max((abs(x - report.reference) for x in values if math.isfinite(x)), default=0)
@@ -28,35 +24,42 @@ def number(report: ShiftAudit, value: float) -> str:
     return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"
 
 
-def change(value: float) -> str:
-    return f"{value:+,.0f}" if 100 <= abs(value) < 1e15 else f"{value:+.{2 + (abs(value) > 1)}g}"
+def change(value: float, beside: Iterable[float]) -> str:
+    """A change in the metric, to as many places as the largest of those beside it needs."""
+    largest = max((abs(x) for x in (value, *beside) if math.isfinite(x)), default=0) or 1
+    if not 1e-5 < largest < 1e15:
+        return f"{value:+.2g}"
+    return f"{value:+z,.{max((2 if largest > 1 else 1) - math.floor(math.log10(largest)), 0)}f}"
 
 
-def blocks(report: ShiftAudit) -> list[str | Table]:
+def blocks(report: ShiftRecord) -> list[str | Table]:
     found: list[str | Table] = [_verdict(report), _explanation(report)]
     found += [Heading("What to do next"), *map(Item, _advice(report)), FIGURES]
     found += [Heading("How the data moved"), _movement(report), *_column_blocks(report)]
     if report.gamma_needed:
-        found += [Heading("The size of this shift"), _gamma_sentence(report.gamma_needed)]
+        found += [
+            Heading("What it would have taken to foresee"),
+            _gamma_sentence(report.gamma_needed),
+        ]
     if report.warnings:
         found += [Heading("Caveats"), *(f"Warning: {warning}" for warning in report.warnings)]
     return found
 
 
-def _declined(report: ShiftAudit) -> bool:
+def _declined(report: ShiftRecord) -> bool:
     return math.isnan(report.without_labels)
 
 
-def _labels_moved(report: ShiftAudit) -> bool:
+def _labels_moved(report: ShiftRecord) -> bool:
     low, high = report.from_labels_low, report.from_labels_high
     return low is not None and high is not None and (low > 0 or high < 0)
 
 
-def _is_worse(report: ShiftAudit, difference: float | None) -> bool:
+def _is_worse(report: ShiftRecord, difference: float | None) -> bool:
     return (difference or 0) * (-1 if report.higher_is_better else 1) > 0
 
 
-def _verdict(report: ShiftAudit) -> Verdict:
+def _verdict(report: ShiftRecord) -> Verdict:
     name, before = show(report.metric), number(report, report.reference)
     if math.isnan(report.estimate):
         return Verdict(
@@ -72,19 +75,18 @@ def _verdict(report: ShiftAudit) -> Verdict:
     )
     if report.verdict is None:
         return Verdict(text, "plain")
-    limit = f"the limit of {report.limit:.10g}"
+    limit = f"The limit is {report.limit:.10g}."
     if report.verdict == "unclear":
-        return Verdict(f"Too close to call against {limit}. {text}", "doubtful")
+        return Verdict(f"Verdict: cannot tell. {text} {limit}", "doubtful")
     if report.verdict == "beyond":
-        return Verdict(
-            f"{'Worse' if report.labelled_rows else 'Likely worse'} than {limit}. {text}", "bad"
-        )
+        fails = "fails" if report.labelled_rows else "likely fails"
+        return Verdict(f"Verdict: {fails}. {text} {limit}", "bad")
     if report.labelled_rows:
-        return Verdict(f"Within {limit}. {text}", "good")
-    return Verdict(f"Within {limit}, as far as unlabelled rows can show. {text}", "plain")
+        return Verdict(f"Verdict: holds. {text} {limit}", "good")
+    return Verdict(f"Verdict: holds, as far as rows without labels show. {text} {limit}", "plain")
 
 
-def _explanation(report: ShiftAudit) -> str:
+def _explanation(report: ShiftRecord) -> str:
     """Where the estimate comes from, and what changed the metric."""
     if report.gap is None:
         if _declined(report):
@@ -101,23 +103,20 @@ def _explanation(report: ShiftAudit) -> str:
     if report.labelled_rows < report.new_rows:
         count = report.labelled_rows
         which = f"{count:,} of the new rows {'has' if count == 1 else 'have'}"
-    if _declined(report):
+    parts = [report.gap, report.from_features, report.from_labels]
+    parts += [report.from_labels_low, report.from_labels_high]
+    gap, mix, labels, low, high = (change(x or 0, [y or 0 for y in parts]) for x in parts)
+    if math.isnan(report.from_labels or 0):
         return (
-            f"{which} a label. The change of {change(report.gap)} cannot be split by cause, "
-            f"because the tables are too unlike: {_move(report.columns[0])}."
+            f"{which} a label. The change of {gap} cannot be split by cause, because the tables "
+            f"are too unlike: {_move(report.columns[0])}."
         )
-    parts = (
-        report.from_features,
-        report.from_labels,
-        report.from_labels_low,
-        report.from_labels_high,
-    )
-    mix, labels, low, high = (change(x or 0) for x in parts)
+    rest = "comes from the labels: rows that look alike now have different results"
+    if not _labels_moved(report):
+        rest = "may be only noise: rows that look alike show no clear change"
     return (
-        f"{which} a label. Of the change of {change(report.gap)}, {mix} comes from a different mix "
-        f"of rows. The other {labels} (95% interval {low} to {high}) comes from the labels: rows "
-        "that look alike now have different results"
-        f"{'.' if _labels_moved(report) else ', unless that is only noise.'}"
+        f"{which} a label. Of the change of {gap}, {mix} comes from a different mix of rows. The "
+        f"other {labels} (95% interval {low} to {high}) {rest}."
     )
 
 
@@ -132,7 +131,7 @@ def _share(share: float) -> str:
     return f"{abs(share):.1%}" if 0.0005 < min(share, 1 - share) < 0.01 else f"{abs(share):.0%}"
 
 
-def _advice(report: ShiftAudit) -> list[str]:
+def _advice(report: ShiftRecord) -> list[str]:
     steps, first = [], show(report.columns[0].name)
     if not report.labelled_rows:
         purpose = "measure it directly" if _declined(report) else "check this estimate"
@@ -152,7 +151,8 @@ def _advice(report: ShiftAudit) -> list[str]:
         )
     if report.verdict != "within" and _mix_hurts(report):
         steps.append(
-            f"Look at the model's errors across {first}, and train on rows like the new ones."
+            f"The model is weaker on the rows that became more common. Look at its errors by "
+            f"{first}, and train it on more rows like the new ones."
         )
     if report.limit is None:
         steps.append(
@@ -161,7 +161,7 @@ def _advice(report: ShiftAudit) -> list[str]:
     return steps or ["Nothing now. Run this again as more rows arrive."]
 
 
-def _mix_hurts(report: ShiftAudit) -> bool:
+def _mix_hurts(report: ShiftRecord) -> bool:
     """Whether the columns moved, and that explains a good part of a change for the worse."""
     total = report.estimate - report.reference
     mix = total if report.from_features is None else report.from_features
@@ -169,13 +169,11 @@ def _mix_hurts(report: ShiftAudit) -> bool:
     return matters and _is_worse(report, total) and _is_worse(report, mix)
 
 
-def _movement(report: ShiftAudit) -> str:
+def _movement(report: ShiftRecord) -> str:
     text = "The columns show no clear difference between the two tables."
     if report.kl >= _NO_DISTANCE:
-        text = (
-            f"The columns moved about as far as if {_yardstick(report.kl)} (a KL divergence of "
-            f"{report.kl:.2g})."
-        )
+        size = _yardstick(report.kl)
+        text = f"The columns made {size}. That is a KL divergence of about {report.kl:.2g}."
     text += f" {_share(report.overlap)} of the new rows resemble some reference rows"
     if report.overlap < LEAST_OVERLAP:
         return f"{text}, and an estimate needs {LEAST_OVERLAP:.0%}."
@@ -186,20 +184,15 @@ def _movement(report: ShiftAudit) -> str:
 
 
 def _yardstick(kl: float) -> str:
-    """A shift of the same size that is easy to picture."""
-    if kl >= math.log(10):
-        return f"one row in {math.exp(min(kl, 14)):,.0f} grew to be all of them"
-
-    def excess(share: float) -> float:
-        return scipy.special.rel_entr([share, 1 - share], [0.1, 0.9]).sum() - kl
-
-    return f"a tenth of the rows grew to {scipy.optimize.brentq(excess, 0.1, 1):.0%}"
+    """Such as "a shift as large as a tenth of the rows growing to 20%"."""
+    return yardstick.phrase(yardstick.at_radii(KL(), [kl]), kl).rpartition(" (")[0]
 
 
-def _column_blocks(report: ShiftAudit) -> list[str | Table]:
-    shown, width = report.columns[:COLUMNS_SHOWN], 3 if _declined(report) else 4
+def _column_blocks(report: ShiftRecord) -> list[str | Table]:
+    shown, width = report.columns[:_COLUMNS_SHOWN], 3 if _declined(report) else 4
+    effects = [x.effect for x in shown]
     rows = [
-        [x.description, _share(x.share), _share(x.new_share), change(x.effect)][:width]
+        [x.description, _share(x.share), _share(x.new_share), change(x.effect, effects)][:width]
         for x in shown
     ]
     if more := len(report.columns) - len(shown):
@@ -220,9 +213,9 @@ def _gamma_sentence(gamma: float) -> str:
             "audit of them could not have foreseen this at any gamma."
         )
     return (
-        f"A worst-case audit of the reference rows would have foreseen this at gamma = "
-        f"{gamma:.2g}, as if {_yardstick(gamma)}. Gamma is the size of shift that such an audit "
-        "allows for, so use at least this much to be ready for another like it."
+        f"A worst-case audit of the reference rows would have foreseen this result by allowing for "
+        f"{_yardstick(gamma)}. That size is gamma = {gamma:.2g}. To be ready for another such "
+        "change, require at least that gamma in later audits."
     )
 
 
@@ -234,7 +227,7 @@ def about_untypical_labels(description: str, labelled: float, everywhere: float)
     )
 
 
-def caveats(report: ShiftAudit, old: Units, new: Units) -> list[str]:
+def caveats(report: ShiftRecord, old: Units, new: Units) -> list[str]:
     """Sentences that say where the figures may mislead. `old` has the weights that were found."""
     found = []
     if _declined(report):
