@@ -82,7 +82,7 @@ def audit_shift(
         >>> print(f"{report.reference:.2f} {report.estimate:.2f} {report.columns[0].name}")
         0.10 0.30 site
     """
-    import_extra("sklearn", "shift")
+    import_extra("sklearn.ensemble", "shift")
     table, new_table = tables_of(features, new_features)
     warnings = _index_warnings("", losses, weights, cluster, table)
     warnings += _index_warnings("new_", new_losses, new_weights, new_cluster, new_table)
@@ -96,7 +96,12 @@ def audit_shift(
     reference = _labelled(metric, "losses", live, old)
     labelled = None if new_losses is None else _labels(new_losses, metric, new_live, new, warnings)
 
-    with progress_bar(progress, "audit_shift", len(table) + fold_count(old, new) + 2) as bar:
+    # The threads of OpenMP and BLAS spin while they wait for each other, at each of the many small
+    # steps here. On a machine with other work, that costs far more than a second thread saves.
+    with (
+        import_extra("threadpoolctl", "shift").threadpool_limits(1),
+        progress_bar(progress, "audit_shift", len(table) + fold_count(old, new) + 2) as bar,
+    ):
         columns = []
         for name in table:
             pair, shares = (table[name], new_table[name]), (old.shares, new.shares)
