@@ -21,6 +21,7 @@ _VALIDATION_SHARE = 0.15
 # apart by the exact lengths of their routes, although their flights are much alike.
 _BINS = 8
 _UNSEEN = MISSING - 1  # No label has this code.
+_RARE = 20  # scikit-learn's trees ignore a label that has under ten of the fitted rows.
 
 
 class Side(NamedTuple):
@@ -109,13 +110,16 @@ def cross_fit(
 def _coarse(column: Column, is_new: np.ndarray) -> np.ndarray:
     """The codes that the classifier sees.
 
-    Labels that no other reference row has share a code, since each may be too rare to learn.
+    Labels that no other reference row has share a code, since each may be too rare to learn. The
+    other rare labels share a second one, so that the trees can set the two kinds apart.
     """
     codes = column.feature.codes
     if column.feature.ordered:
         return column.bins(_BINS)[codes]
     counts = np.bincount(codes[is_new == 0], minlength=CODES)
-    return np.where(counts[codes] + is_new > 1, codes, _UNSEEN)
+    is_rare = np.bincount(codes, minlength=CODES) < _RARE
+    pooled = np.where(is_rare, is_rare.argmax(), np.arange(CODES)).astype(np.uint8)
+    return np.where(counts[codes] + is_new > 1, pooled[codes], _UNSEEN)
 
 
 Part = tuple[np.ndarray, np.ndarray]
