@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests."""
 
+import ctypes
 import gc
 import os
 from pathlib import Path
@@ -33,6 +34,18 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kernel", help="another build of the native kernel, such as a sanitized one")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--kernel"):
+        from wcgibbs._backend import native
+
+        library = ctypes.CDLL(path)
+        native._load = lambda: library
 
 
 @pytest.hookimpl(tryfirst=True)

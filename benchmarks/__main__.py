@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import (
     balls,
     generalization,
+    kernel,
     large,
     machine,
     robustness,
@@ -22,8 +23,10 @@ from benchmarks.harness import Record, Suite
 
 SUITES: dict[str, Suite] = {
     "solve": single.solve,
+    "kernel": kernel.against_one_pass,
     "variants": variants.beside_plain,
     "balls": balls.solves_and_sweeps,
+    "short": balls.short_solves,
     "large": large.streaming,
     "gamma-sweep": sweeps.over_gamma,
     "model-sweep": sweeps.over_models,
@@ -80,7 +83,8 @@ def main() -> int:
     hardware = machine.describe(options.quick)
     print(
         f"{hardware['device']} ({hardware['processor']}),",
-        f"{hardware['bytes_per_second'] / 1e9:.1f} GB/s",
+        f"{hardware['bytes_per_second'] / 1e9:.1f} GB/s;",
+        f"KL by the {hardware['kl_solver']}",
     )
     if hardware["skipped_peers"]:
         print("Not installed, so skipped:", ", ".join(hardware["skipped_peers"]))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import wcgibbs as wg
@@ -86,3 +87,31 @@ def solves_and_sweeps(quick: bool) -> Iterator[Record]:
                 record.error = relative_error(found, expected)
                 record.tolerance = 1e-5 if method == "wcgibbs" else None
             yield record
+
+
+def short_solves(quick: bool) -> Iterator[Record]:
+    """Many weighted lanes of 8, beside one pass over their data, and single short solves."""
+    lanes = 64 if quick else 100_000
+    losses = losses_of("logistic", 8 * lanes).reshape(lanes, 8)
+    # Whole weights let the reference answer repeat each loss in place of weighting it.
+    counts = np.random.default_rng(1).integers(1, 50, losses.shape)
+    weights = counts.astype(np.float32)
+    calls = {"unit": jitted(lambda x, w: (jnp.exp(x) * w).sum(), losses.ravel(), weights.ravel())}
+    for name in "ChiSquare", "TotalVariation":
+        risk = partial(wg.worst_case_risk, gamma=CASES[name].gamma, axis=1, ball=CASES[name].ball)
+        calls[name] = jitted(lambda x, w, risk=risk: risk(x, weights=w), losses, weights)
+    for name, (seconds, found) in race(calls, quick).items():
+        record = Record("lanes of 8", name, losses.size, seconds)
+        if name in CASES:
+            rows = map(np.repeat, losses[:64], counts)
+            expected = [CASES[name].exact(row, CASES[name].gamma) for row in rows]
+            record.error, record.tolerance = relative_error(found[:64], expected), 1e-5
+        yield record
+    if not quick:
+        losses = losses_of("logistic", 1000)
+        calls = {"logsumexp": jitted(jax.nn.logsumexp, losses)} | {
+            name: jitted(partial(wg.worst_case_risk, ball=case.ball), losses, case.gamma)
+            for name, case in CASES.items()
+        }
+        for name, (seconds, _) in race(calls, quick).items():
+            yield Record("one solve", name, len(losses), seconds)

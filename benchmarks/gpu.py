@@ -137,12 +137,12 @@ def programs() -> dict[str, tuple[Counts, Callable[..., Any], tuple[Any, ...]]]:
             for ball in lean
         },
         "WithinGroups": (
-            Counts(0.05),
+            Counts(0.25, launches=1500),
             lambda x, z, g: risk(x, g, ball=balls.WithinGroups(z, 4)),
             (losses, groups, gamma),
         ),
         "Moments": (
-            Counts(0.05),
+            Counts(0.35, launches=6900),
             lambda x, z, g: risk(x, g, ball=balls.Moments(z, 0.0)),
             (losses, abstract(SIZE, 2), gamma),
         ),

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.harness import jitted, race
+from wcgibbs._backend import native
 
 PEERS = ("optimistix", "skfolio", "cvxpy")
 
@@ -43,6 +44,7 @@ def describe(quick: bool) -> dict[str, Any]:
         "cores": os.cpu_count(),
         "system": f"{platform.system()} {platform.machine()}",
         "kernels": os.environ.get("WCGIBBS_KERNELS", "auto"),
+        "kl_solver": native.describe() if jax.default_backend() == "cpu" else "JAX solver",
         "bytes_per_second": bandwidth(quick),
         "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
         "skipped_peers": [peer for peer in PEERS if version(peer) is None],

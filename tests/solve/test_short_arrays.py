@@ -1,4 +1,4 @@
-"""Sizes whose solve is one kernel, on each side of the thresholds of a short pass."""
+"""Sizes on each side of the thresholds of a short pass."""
 
 import functools
 
@@ -37,7 +37,7 @@ def test_alone_and_in_lanes(name, size):
 
 @pytest.mark.parametrize("constant", [exhaustive("losses"), exhaustive("weights"), "both"])
 def test_arrays_that_jit_closes_over(constant):
-    """XLA treats a constant of more than 10,000 bytes apart, and can abort on one in a kernel."""
+    """XLA treats a constant of more than 10,000 bytes apart."""
     arrays = {"losses": shaped_losses("logistic", 3000), "weights": np.float32([1, 3] * 1500)}
     passed = {name: x for name, x in arrays.items() if constant not in (name, "both")}
     risk = jax.jit(lambda gamma, passed: wg.worst_case_risk(gamma=gamma, **arrays | passed))
@@ -50,10 +50,3 @@ def test_a_bad_weight_is_not_lost_in_a_pass(size, bad):
     """The maxima of a pass may drop a NaN, so the weight must show in a sum."""
     losses, weights = shaped_losses("logistic", size), jnp.ones(size).at[size // 3].set(bad)
     assert np.isnan(weighted_risk(losses, 0.3, weights=weights))
-
-
-@pytest.mark.skipif(jax.__version_info__ >= (0, 13), reason="the mark is not used there")
-def test_a_solve_on_one_device_is_marked():
-    """The mark rests on JAX's internals, and without it a solve is right but slow."""
-    losses = jax.device_put(np.arange(100.0), jax.devices("cpu")[0])
-    assert "xla_cpu_small_call" in weighted_risk.lower(losses, 0.3).as_text()

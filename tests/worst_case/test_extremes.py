@@ -118,9 +118,9 @@ def test_more_rows_than_an_int32_can_number():
 
 
 def test_the_choice_of_kernels_is_read_once(monkeypatch):
-    before = placement._plain_only()
+    before = placement.plain_only()
     monkeypatch.setenv("WCGIBBS_KERNELS", "auto" if before else "plain")
-    assert placement._plain_only() == before
+    assert placement.plain_only() == before
 
 
 def test_a_traced_measure_of_equal_weights():

@@ -1,10 +1,9 @@
-"""The three implementations of `map_reduce` on CPU, shaped so that the compiler vectorises them.
+"""The two implementations of `map_reduce` on CPU, shaped so that the compiler vectorises them.
 
 A variadic reduction is vectorised only if its axis is not the last, and is short enough for LLVM to
 unroll. LLVM unrolls only below a fixed number of instructions; past that, a pass is ten times
-slower (jax 0.10.2). So `_in_blocks` and `_in_lanes` reshape the data into a few long *strips*,
-reduce across the strips, and then reduce the much smaller result. `_in_rows` serves short arrays
-outside `vmap`: it is a loop inside one kernel, which adds one short *row* of the data at a time.
+slower (jax 0.10.2). So both reshape the data into a few long *strips*, reduce across the strips,
+and then reduce the much smaller result.
 """
 
 import math
@@ -15,10 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Jaxpr, Literal
 
-from wcgibbs._backend.one_kernel import as_one_kernel
-from wcgibbs._backend.reductions import MAX, SUM, Reducer, combine, separately, together
+from wcgibbs._backend.reductions import SUM, Reducer, separately, together
 from wcgibbs._backend.tuning import LONG_PASS, PASS_BLOCK, ROUND_SIZE, SERIAL, UNROLL_BUDGET, VECTOR
 
 Vectors = Sequence[Array]
@@ -30,45 +27,12 @@ _FREE = {"broadcast_in_dim", "bitcast_convert_type", "reshape", "stop_gradient",
 _COSTS = {"max": 2, "min": 2, "clamp": 4, "is_finite": 2, "log1p": 32, "expm1": 12, "pow": 4}
 
 
-def map_reduce_on_cpu(
-    terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer], in_lanes: bool
-) -> Array:
-    """Returns a vector with one result for each term. `in_lanes` says if `vmap` may map it."""
-    size = len(arrays[0])
-    if size >= LONG_PASS:
-        return _in_blocks(terms, arrays, reductions)
-    if in_lanes:
-        return _in_lanes(terms, arrays, reductions)
-    if size < ROUND_SIZE:
-        # The barrier keeps the terms out of the last reduction, which is not vectorised.
-        return _finish(lax.optimization_barrier(terms(arrays)), reductions)
-    return as_one_kernel(lambda arrays: _in_rows(terms, arrays, reductions), arrays)
+def map_reduce_on_cpu(terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
+    """Returns a vector with one result for each term."""
+    return (_in_blocks if len(arrays[0]) >= LONG_PASS else _in_strips)(terms, arrays, reductions)
 
 
-def _in_rows(terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
-    size = len(arrays[0])
-    # Rounding errors grow with both the length of the rows and their number.
-    length = ROUND_SIZE if size <= ROUND_SIZE**2 else 2 * ROUND_SIZE
-
-    def add_row(index: Array, partial: list[Array]) -> list[Array]:
-        start = jnp.minimum(index * length, size - length)
-        values = terms(_slices(arrays, start, length))
-        if size % length:  # The last row overlaps the one before it.
-            fresh = jnp.arange(length, dtype=index.dtype) >= index * length - start
-            values = _masked(fresh, values, reductions)
-        return combine(partial, values, reductions)
-
-    empty = [jnp.full(length, how.identity, arrays[0].dtype) for how in reductions]
-    return _finish(lax.fori_loop(0, -(-size // length), add_row, empty), reductions)
-
-
-def _finish(partial: Vectors, reductions: Sequence[Reducer]) -> Array:
-    """Reduces the partial results, stacked because each operand of a reduction slows a call."""
-    sums, maxima = together([jnp.stack(partial)] * 2, [SUM, MAX], axis=1)
-    return jnp.where(_are_sums(reductions), sums, maxima)
-
-
-def _in_lanes(terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
+def _in_strips(terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer]) -> Array:
     size = len(arrays[0])
     if size <= SERIAL:
         return jnp.stack(together(terms(arrays), reductions))
@@ -139,7 +103,7 @@ def _cost(terms: MapFunction, arrays: Vectors, reductions: Sequence[Reducer]) ->
 
 
 def _collect_operations(
-    jaxpr: Jaxpr, inputs: list[Any], operations: dict[Hashable, int]
+    jaxpr: Any, inputs: list[Any], operations: dict[Hashable, int]
 ) -> list[Any]:
     """Adds each operation's cost to `operations`, and returns a name for each output.
 
@@ -148,7 +112,7 @@ def _collect_operations(
     names = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def name_of(atom: Any) -> Hashable:
-        return str(atom.val) if isinstance(atom, Literal) else names.get(atom, atom)
+        return str(atom.val) if hasattr(atom, "val") else names.get(atom, atom)
 
     for equation in jaxpr.eqns:
         kind, operands = equation.primitive.name, [name_of(x) for x in equation.invars]
@@ -158,7 +122,7 @@ def _collect_operations(
             results = operands[:1]
         else:
             results = [hash((kind, *operands, i)) for i in range(len(equation.outvars))]
-            if equation.outvars[0].aval.shape:  # type: ignore[attr-defined]
+            if equation.outvars[0].aval.shape:
                 operations[results[0]] = _COSTS.get(kind, 1)
         names.update(zip(equation.outvars, results, strict=True))
     return [name_of(x) for x in jaxpr.outvars]

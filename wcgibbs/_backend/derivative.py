@@ -6,14 +6,13 @@ or is silently 0. A primitive is never inlined, so this module defines an identi
 carries the rule.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from wcgibbs._backend.placement import PyTree, in_mesh_of, replicated, sharded_like
 from wcgibbs._backend.tuning import SWEEP_LOOP_ATOMS, SWEEP_LOOP_TERMS
@@ -24,7 +23,12 @@ FlatRule = Callable[[Sequence[Array], Sequence[Array], Tangents], Tangents]
 
 
 def with_derivative(
-    rule: Callable[[T, Any, Any], T], values: T, inputs: PyTree, *, may_loop: bool = False
+    rule: Callable[[T, Any, Any], T],
+    values: T,
+    inputs: PyTree,
+    *,
+    may_loop: bool = False,
+    shared: int | None = None,
 ) -> T:
     """Makes `values`, computed from `stop_gradient(inputs)`, differentiable in `inputs`.
 
@@ -35,7 +39,9 @@ def with_derivative(
 
     With `may_loop`, a `vmap` that leaves the large inputs alone, such as one over the radius,
     applies the rule one lane at a time. Reverse mode then stores nothing large for each lane. The
-    rule must not reduce across a named axis of `vmap`.
+    rule must not reduce across a named axis of `vmap`. If `shared` is given too, the rule can take
+    all the lanes at once: it accepts a vector in place of each scalar value, and in place of each
+    leaf of `inputs` after the first `shared`.
     """
     value_leaves, value_tree = _flatten(values)
     input_leaves, input_tree = _flatten(inputs)
@@ -44,9 +50,8 @@ def with_derivative(
         trees = value_tree.unflatten(values), *map(input_tree.unflatten, (inputs, tangents))
         return value_tree.flatten_up_to(rule(*trees))
 
-    bound = _identity.bind(
-        *value_leaves, *input_leaves, rule=flat_rule, count=len(value_leaves), may_loop=may_loop
-    )
+    options = {"count": len(value_leaves), "may_loop": may_loop, "shared": shared}
+    bound = _identity().bind(*value_leaves, *input_leaves, rule=flat_rule, **options)
     return value_tree.unflatten(bound)
 
 
@@ -74,13 +79,14 @@ def _values_of(*operands: Any, count: int, **_: Any) -> list[Any]:
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], *, rule: FlatRule, count: int, may_loop: bool
+    zero: Any, primals: Sequence[Array], tangents: Sequence[Any], *, rule: FlatRule, **options: Any
 ) -> tuple[Sequence[Array], list[Any]]:
-    values = _identity.bind(*primals, rule=rule, count=count, may_loop=may_loop)
-    given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents[count:]]
+    """The `jvp` rule. `zero` is JAX's class for a tangent that is known to be 0."""
+    values, count = _identity().bind(*primals, rule=rule, **options), options["count"]
+    given = [None if isinstance(tangent, zero) else tangent for tangent in tangents[count:]]
     found = rule(values, primals[count:], given)
     return values, [
-        ad.Zero(jax.typeof(value).to_tangent_aval()) if tangent is None else tangent
+        zero(jax.typeof(value).to_tangent_aval()) if tangent is None else tangent
         for value, tangent in zip(values, found, strict=True)
     ]
 
@@ -91,10 +97,10 @@ def _batch(
     dims: Sequence[int | None],
     *,
     rule: FlatRule,
-    count: int,
-    may_loop: bool,
+    **options: Any,
 ) -> tuple[Sequence[Array], list[int | None]]:
     """The `vmap` rule. It maps `rule` under the same axis name, which the rule may reduce over."""
+    count, leading = options["count"], options["shared"]
     pairs = zip(operands, dims, strict=True)
     operands = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
     axes = [None if dim is None else 0 for dim in dims]
@@ -109,7 +115,10 @@ def _batch(
     shared = max((size for own, size in sizes if own is None), default=0)
     varied = max((size for own, size in sizes if own == 0), default=0)
     large = shared >= SWEEP_LOOP_ATOMS and shared * axis.size >= max(SWEEP_LOOP_TERMS, 8 * varied)
-    looping = may_loop and bool(mapped) and large
+    looping = options["may_loop"] and bool(mapped) and large
+    at_once = leading is not None and inner == [None] * leading + [0] * len(inner[leading:])
+    if looping and at_once and mapped[0].ndim == 1:
+        return _identity().bind(*operands, rule=rule, **options), [0] * count
 
     def mapped_rule(*arguments: Any) -> Tangents:
         with in_mesh_of(arguments):
@@ -119,9 +128,8 @@ def _batch(
                 *map(list, arguments)
             )
 
-    return _identity.bind(*operands, rule=mapped_rule, count=count, may_loop=may_loop), [
-        out
-    ] * count
+    bound = _identity().bind(*operands, rule=mapped_rule, **options | {"shared": None})
+    return bound, [out] * count
 
 
 def _in_turn(
@@ -145,10 +153,17 @@ def _in_turn(
     return [sharded_like(value, tangent) for value, tangent in zip(values, found, strict=True)]
 
 
-_identity = Primitive("with_derivative")
-_identity.multiple_results = True
-_identity.def_impl(_values_of)
-_identity.def_abstract_eval(_values_of)
-mlir.register_lowering(_identity, lambda _, *operands, **params: _values_of(*operands, **params))
-ad.primitive_jvps[_identity] = _jvp
-batching.fancy_primitive_batchers[_identity] = _batch
+@functools.cache
+def _identity() -> Any:
+    # JAX does not promise that these names will stay, so importing wcgibbs must not need them.
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching, mlir
+
+    primitive = Primitive("with_derivative")
+    primitive.multiple_results = True
+    primitive.def_impl(_values_of)
+    primitive.def_abstract_eval(_values_of)
+    mlir.register_lowering(primitive, lambda _, *operands, **more: _values_of(*operands, **more))
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, ad.Zero)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    return primitive

@@ -4,7 +4,7 @@ Under a plain `vmap`, a loop lasts as long as its slowest lane, and every step r
 from memory. In chunks, a slow lane delays only the lanes of its own chunk.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from wcgibbs._backend.deferred import KernelTarget, deferred
-from wcgibbs._backend.placement import PyTree, by_platform, has_mesh, in_mesh_of
+from wcgibbs._backend.placement import PyTree, by_platform, in_mesh_of
 from wcgibbs._backend.tuning import LANE_CHUNK
 
 
@@ -29,20 +28,6 @@ def in_any_lane(flag: Array) -> Array:
 @in_any_lane.def_vmap
 def _in_any_lane_rule(size: int, mapped: Any, flag: Array) -> tuple[Array, bool]:
     return in_any_lane(flag.any(0)), False
-
-
-def only_in_lanes(improve: Callable[..., Array], value: Array, *more: PyTree) -> Array:
-    """Returns `improve(value, *more)` if a `vmap` is known to map an argument, or else `value`."""
-    if has_mesh((value, more)):
-        return value
-    leaves, structure = jax.tree.flatten((value, *more))
-
-    def kernel(target: KernelTarget, operands: Sequence[Array]) -> list[Array]:
-        return [
-            improve(*jax.tree.unflatten(structure, operands)) if target.in_lanes else operands[0]
-        ]
-
-    return deferred(kernel, leaves, [jax.typeof(value)])[0]
 
 
 def map_lanes(

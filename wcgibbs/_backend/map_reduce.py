@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wcgibbs._backend.cpu_map_reduce import map_reduce_on_cpu
-from wcgibbs._backend.deferred import KernelTarget, deferred, detach
+from wcgibbs._backend.deferred import Target, deferred
 from wcgibbs._backend.placement import AxisName, PyTree, by_platform, has_mesh, needs_plain_form
 from wcgibbs._backend.reductions import Reducer, separately, together
 
@@ -52,26 +52,25 @@ def _on_one_device(
     def of_leaves(leaves: Sequence[Array]) -> Sequence[Array]:
         return terms(jax.tree.unflatten(structure, leaves))
 
-    formula, closure, _ = detach(of_leaves, [lax.index_in_dim(x, 0, 0, False) for x in leaves])
-    if has_mesh((closure, leaves)):
+    # `deferred` cannot close over traced values, so those that the terms use become operands.
+    formula = jax.make_jaxpr(of_leaves)([lax.index_in_dim(x, 0, 0, False) for x in leaves])
+    if has_mesh((formula.consts, leaves)):
         return by_platform(
             leaves,
-            cpu=lambda: map_reduce_on_cpu(of_leaves, leaves, reductions, in_lanes=True),
+            cpu=lambda: map_reduce_on_cpu(of_leaves, leaves, reductions),
             plain=lambda: jnp.stack(together(of_leaves(leaves), reductions)),
         )
-    count = len(closure)
+    jaxpr, count = formula.jaxpr, len(formula.consts)
 
-    def kernel(target: KernelTarget, operands: Sequence[Array]) -> list[Array]:
-        of_entry = functools.partial(jax.core.eval_jaxpr, formula, [], *operands[:count])
+    def build(target: Target, operands: Sequence[Array]) -> list[Array]:
+        of_entry = functools.partial(jax.core.eval_jaxpr, jaxpr, operands[:count])
 
         def of_parts(parts: Sequence[Array]) -> list[Array]:
             return [x.reshape(parts[0].shape) for x in jax.vmap(of_entry)(*map(jnp.ravel, parts))]
 
         if target.on_cpu:
-            # The implementation for lanes does not use `as_one_kernel`, so XLA may also shard it.
-            in_lanes = target.in_lanes or not target.on_one_device
-            return [map_reduce_on_cpu(of_parts, operands[count:], reductions, in_lanes)]
+            return [map_reduce_on_cpu(of_parts, operands[count:], reductions)]
         return [jnp.stack(together(of_parts(operands[count:]), reductions))]
 
-    stacked = jax.make_jaxpr(jnp.stack)([x.aval for x in formula.outvars]).out_avals
-    return deferred(kernel, [*closure, *leaves], stacked)[0]
+    stacked = jax.make_jaxpr(jnp.stack)(formula.out_avals).out_avals
+    return deferred(build, [*formula.consts, *leaves], stacked)[0]

@@ -1,8 +1,6 @@
 """Where arrays live (platform, mesh and sharding), and which implementation suits them there."""
 
 import contextlib
-import functools
-import os
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
@@ -11,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from wcgibbs._backend.native import plain_only
 from wcgibbs._backend.tuning import MAX_INDEX
 
 PyTree = Any
@@ -48,19 +47,10 @@ def is_vmap_axis(axis_name: AxisName) -> bool:
     return any(name is not None and name not in manual for name in names)
 
 
-@functools.cache
-def _plain_only() -> bool:
-    """Reads `WCGIBBS_KERNELS` once, because the programs that `jit` cached would miss a change."""
-    choice = os.environ.get("WCGIBBS_KERNELS", "auto")
-    if choice not in ("auto", "plain"):
-        raise ValueError(f"WCGIBBS_KERNELS must be 'auto' or 'plain'; got {choice!r}")
-    return choice == "plain"
-
-
 def needs_plain_form(arrays: PyTree) -> bool:
     """Whether to avoid the tuned implementations, which slice the arrays with int32 indices."""
     too_long = any(leaf.size > MAX_INDEX for leaf in jax.tree.leaves(arrays))
-    return _plain_only() or too_long or is_distributed(arrays)
+    return plain_only() or too_long or is_distributed(arrays)
 
 
 def by_platform(

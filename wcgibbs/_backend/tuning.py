@@ -12,14 +12,12 @@ LONG_PASS = 2**15  # From this size, XLA's library reduction is worth its start-
 PASS_BLOCK = 2**18  # Blocks of this many numbers keep the partial results in cache.
 UNROLL_BUDGET = 270  # LLVM unrolls up to 300 instructions, and our count is only an estimate.
 VECTOR = 8  # Unless a strip's length is a multiple of this, a pass is six times slower.
-ROUND_SIZE = 64  # The shortest row that is vectorised. Multiples of it need no padding.
-
-# XLA fuses fewer small operations than this into about one kernel anyway (`stretches.py`).
-MIN_STRETCH = 10
+ROUND_SIZE = 64  # A short array of a multiple of this length needs no padding.
 
 # Lanes (`lanes.py`).
 LANE_CHUNK = 2**18  # Lanes are solved in chunks of this many atoms, which stay in cache.
-LONG_LANE = 512  # From this many atoms, a pass costs more than the scalar work around it.
+LANE_STATE = 56  # A solver also holds about this many numbers for each lane.
+FEW_ATOMS = 12  # Up to this many, comparing every pair of atoms costs less than a search.
 
 # A first guess on a large array comes from a strided sample of its atoms.
 SAMPLE = 2**15  # About how many atoms the sample holds.
@@ -36,7 +34,6 @@ SWEEP_LOOP_ATOMS = 2**12  # From this many atoms, derivatives are taken one radi
 SWEEP_LOOP_TERMS = 2**20  # provided that the atoms times the radii come to this many.
 MIN_RADII = 3  # Binning the atoms costs about as much as this many solves.
 MIN_COMPRESSION = 4  # Binning must shrink the atoms by this factor to be worth its cost.
-IN_TURN = 2048  # On this few atoms, a loop over radii is as fast as `vmap`, and is one kernel.
 MIN_CUTS = 6  # From this many radii, their quantiles are found together, in shared passes.
 MIN_ATOMS_A_CUT = 16  # With fewer atoms for each radius, those passes' tables outgrow the data.
 BIN_RUN = 2**16  # A float32 histogram adds up this many atoms exactly, even if they are weighted.
@@ -46,6 +43,7 @@ ACCELERATOR_BLOCK = 2**24
 
 # How many numbers a block of a `Stream` holds: on CPU, to stay in cache, and on an accelerator.
 STREAM_BLOCKS = 2**18, 2**26
+SEARCHED_BLOCKS = 12  # On an accelerator, a search reads blocks this many times as large.
 
 # This is a hard limit: unless x64 is on, XLA indexes arrays with 32-bit integers.
 MAX_INDEX = 2**31 - 1

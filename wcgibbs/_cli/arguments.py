@@ -114,7 +114,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if options.version:
         from importlib.metadata import version
 
-        print(f"wcgibbs {version('wcgibbs')}")
+        from wcgibbs._backend.native import describe
+
+        print(f"wcgibbs {version('wcgibbs')}\nKL on one CPU device: {describe()}")
         parser.exit()
     if options.command is None:
         parser.error("choose a command: audit, gap or shift")

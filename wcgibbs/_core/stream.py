@@ -61,7 +61,9 @@ class Stored(Stream[T]):
 AtomBlock = tuple[Atoms, PyTree]
 
 
-def stream_of(atoms: Atoms, extras: PyTree, width: int, least: int = 1) -> Stream[AtomBlock]:
+def stream_of(
+    atoms: Atoms, extras: PyTree, width: int, least: int = 1, searched: bool = False
+) -> Stream[AtomBlock]:
     """Splits the atoms, and their entries of `extras`, into blocks.
 
     Args:
@@ -70,9 +72,12 @@ def stream_of(atoms: Atoms, extras: PyTree, width: int, least: int = 1) -> Strea
         width: About how many numbers a pass holds for each atom.
         least: The fewest atoms in a block. Raise it if a block's result is long, so that combining
             the results does not cost more than computing them.
+        searched: Whether a search makes dozens of passes. An accelerator then takes larger blocks,
+            which cost memory and save launches.
     """
     whole = dataclasses.replace(atoms, axis_name=None), extras
     on_cpu, on_accelerator = (max(least, size // width) for size in tuning.STREAM_BLOCKS)
+    on_accelerator *= tuning.SEARCHED_BLOCKS if searched else 1
     if atoms.losses.size <= on_cpu:
         return Stored(whole, atoms.axis_name)
 

@@ -6,7 +6,7 @@ the atoms or the ball adds a *level* of lanes: separate problems that share no p
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
+from wcgibbs._backend import native
+from wcgibbs._backend.deferred import Target, deferred
 from wcgibbs._backend.lanes import map_lanes
-from wcgibbs._backend.placement import is_vmap_axis
-from wcgibbs._backend.stretches import in_few_kernels
+from wcgibbs._backend.placement import has_mesh, is_vmap_axis
+from wcgibbs._backend.tuning import LANE_STATE
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._solve.regimes import Solution
 
@@ -41,12 +43,28 @@ def _in_lanes(sweep: Sweep, levels: Levels, *problem: Any) -> Solution:
         return sweep(*problem)
     leaves = zip(jax.tree.leaves(problem), levels[0], strict=True)
     work = max(leaf.size // max(1, len(leaf)) if mapped else leaf.size for leaf, mapped in leaves)
-    return map_lanes(functools.partial(_in_lanes, sweep, levels[1:]), problem, levels[0], work)
+    inner = functools.partial(_in_lanes, sweep, levels[1:])
+    return map_lanes(inner, problem, levels[0], work + LANE_STATE)
 
 
 @jax.jit(static_argnums=(0, 1))
-def _compiled(sweep: Sweep, levels: Levels, *problem: Any) -> Solution:
-    return in_few_kernels(functools.partial(_in_lanes, sweep, levels), *problem)
+def _compiled(sweep: Sweep, levels: Levels, ball: Any, atoms: Atoms, radii: Array) -> Solution:
+    """Uses the ball's native kernel, if it has one and the program is for one CPU device."""
+    problem = ball, atoms, radii
+    local = atoms.axis_name is None and not has_mesh(problem)
+    if ball._kernel is None or native.library() is None or not local:
+        return _in_lanes(sweep, levels, *problem)
+    kernel = jax.jit(functools.partial(ball._kernel, levels))
+    traced, shapes = jax.make_jaxpr(kernel, return_shape=True)(atoms, radii)
+    leaves, structure = jax.tree.flatten(problem)
+
+    def build(target: Target, operands: Sequence[Array]) -> list[Array]:
+        problem = jax.tree.unflatten(structure, operands)
+        if target.on_cpu and target.on_one_device:
+            return jax.tree.leaves(kernel(*problem[1:]))
+        return jax.tree.leaves(_in_lanes(sweep, levels, *problem))
+
+    return jax.tree.unflatten(jax.tree.structure(shapes), deferred(build, leaves, traced.out_avals))
 
 
 @functools.cache

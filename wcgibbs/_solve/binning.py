@@ -10,9 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from wcgibbs._backend.map_reduce import map_reduce
-from wcgibbs._backend.reductions import SUM
-from wcgibbs._backend.tuning import IN_TURN, ROUND_SIZE
+from wcgibbs._backend.tuning import ROUND_SIZE
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.exponential import variance_and_third
 from wcgibbs._solve.grids import Grid, MakeGrid
@@ -36,11 +34,6 @@ class Binned(NamedTuple):
         """The relative error that binning may cause."""
         return 1e-4 if self.mean.dtype == jnp.float32 else 1e-10
 
-    @property
-    def in_turn(self) -> bool:
-        """Whether the atoms are so few that a CPU solves the radii one by one, in one kernel."""
-        return self.atoms.losses.size <= IN_TURN
-
     def error(self, fourth: Array) -> Array:
         """Estimates the error in the mean of a function of the loss.
 
@@ -50,9 +43,7 @@ class Binned(NamedTuple):
         # not 0, so `eps` is added. The constant 360 is exact for losses spread evenly over a bin.
         variance = self.variance + jnp.finfo(fourth.dtype).eps
         inexact = (self.log_mass > -jnp.inf) & (self.high > self.low)
-        errors = jnp.where(inexact, fourth * variance / 360, 0)
-        # XLA hands a plain sum to a library, which would break up the loop's single kernel.
-        return map_reduce(lambda x: [x], errors, [SUM], None)[0] if self.in_turn else errors.sum()
+        return jnp.where(inexact, fourth * variance / 360, 0).sum()
 
 
 def grid_for(summary: Summary, make_grid: MakeGrid) -> Grid:

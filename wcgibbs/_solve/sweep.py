@@ -45,9 +45,7 @@ def roots_by_binning(
     if radii.size < tuning.MIN_RADII or not least_size <= atoms.losses.size <= tuning.MAX_INDEX:
         return each_radius(on_atoms, radii, atoms.losses.size)
     binned = compress(atoms, span.summary, grid)
-    # Claiming a full chunk of work for each radius makes `map_lanes` solve them one at a time.
-    work = tuning.LANE_CHUNK if binned.in_turn else binned.atoms.losses.size
-    roots = each_radius(on_bins(binned), radii, work)
+    roots = each_radius(on_bins(binned), radii, binned.atoms.losses.size)
     # Binning adds masses, not their logs, so a very light top atom would vanish.
     representable = span.summary.top_surprisal < -0.75 * jnp.log(jnp.finfo(radii.dtype).tiny)
     settled = roots.found & (roots.steps > 0) & representable & (span.summary.drop_cost == 0)

@@ -5,6 +5,7 @@ is not 1. A ball itself only finds the worst case around the normalised atoms, a
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,15 +56,21 @@ def solve(ball: Ball, atoms: Atoms, gamma: Array) -> Solution:
     """The worst case at a scalar `gamma` or a vector of them, with every field differentiable."""
     solution, problem = _solved(ball, atoms, gamma)
     may_loop = not is_vmap_axis(atoms.axis_name)
-    return with_derivative(_solution_rule, solution, problem, may_loop=may_loop)
+    found = with_derivative(_solution_rule, solution, problem, may_loop=may_loop)
+    # Across a sweep, the risk alone has a faster rule.
+    return found._replace(risk=_risk_of(solution, problem)) if gamma.ndim else found
 
 
 def solve_for_risk(ball: Ball, atoms: Atoms, gamma: Array) -> Array:
     """The worst-case risk alone, or NaN if it cannot be trusted."""
     solution, problem = _solved(ball, atoms, gamma)
-    may_loop = not is_vmap_axis(atoms.axis_name)
-    risk = with_derivative(_risk_rule, solution.risk, (problem, solution), may_loop=may_loop)
-    return trusted_risk(risk, solution.status)
+    return trusted_risk(_risk_of(solution, problem), solution.status)
+
+
+def _risk_of(solution: Solution, problem: Problem) -> Array:
+    may_loop, shared = not is_vmap_axis(problem[1].axis_name), len(jax.tree.leaves(problem[:2]))
+    inputs = problem, solution
+    return with_derivative(_risk_rule, solution.risk, inputs, may_loop=may_loop, shared=shared)
 
 
 def log_weights_of(ball: Ball, atoms: Atoms, gamma: Array, solution: Solution) -> Array:
@@ -219,7 +226,11 @@ def _solution_rule(solution: Solution, problem: Any, d_inputs: Any) -> Solution:
 def _risk_rule(risk: Array, inputs: Any, tangents: Any) -> Array:
     problem, solution = inputs
     solution = with_derivative(_solution_rule, solution, problem)
-    return _at_each_radius(problem[0]._risk_tangent, problem, solution, tangents[0])
+    (ball, atoms, radii), d_inputs = problem, tangents[0]
+    one_by_one = functools.partial(_at_each_radius, ball._risk_tangent, problem, solution, d_inputs)
+    if radii.ndim == 0:
+        return one_by_one()
+    return ball._sweep_tangents(atoms, solution, d_inputs, one_by_one)
 
 
 def _inverse_rule(radius: Array, problem: Any, d_inputs: Any) -> Array:

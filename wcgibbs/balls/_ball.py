@@ -1,6 +1,7 @@
 """The interface of a ball. `_worst_case/driver.py` is the only code that calls its solver."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, dataclass_transform
 
 import jax.numpy as jnp
@@ -63,6 +64,10 @@ class Ball:
     # from `Explicit` or `Smooth`. The other methods have defaults. `Span` and `Solution` are
     # defined in `_solve/regimes.py`, and *scaled* losses in `_solve/summary.py`.
 
+    _kernel: ClassVar[Any] = None
+    """A native solver, `(levels, atoms, gammas) -> Solution`, that can replace `_sweep` and the
+    driver's handling of mass on one CPU device. `_solve/batching.py` defines the levels."""
+
     def _check(self, shape: tuple[int, ...], padded: bool) -> None:
         """Raises if the ball's arrays do not fit losses of this shape. It runs before tracing.
 
@@ -111,6 +116,12 @@ class Ball:
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
         """The solution at each of an array of radii. Override it to share passes between them."""
         return each_radius(lambda r: self._solve(atoms, span, r), radii, atoms.losses.size)
+
+    def _sweep_tangents(
+        self, atoms: Atoms, solution: Solution, d_inputs: Any, one_by_one: Callable[[], Array]
+    ) -> Array:
+        """The risk's tangent at each of a vector of radii. Override it to share their passes."""
+        return one_by_one()
 
     def _least_radius(self, atoms: Atoms, span: Span, risk: Array) -> Array:
         """The least radius whose risk, in scaled losses, is `risk`; inf if there is none."""

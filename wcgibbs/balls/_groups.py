@@ -223,7 +223,7 @@ class WithinGroups(Partitioned):
 
     def _streamed(self, atoms: Atoms, summary: Summary) -> Grouped:
         groups = broadcast_like(self.groups, atoms.losses)
-        blocks = stream_of(atoms, groups, width=8, least=8 * self.num_groups)
+        blocks = stream_of(atoms, groups, width=8, least=8 * self.num_groups, searched=True)
         return blocks.map(lambda block: GroupedAtoms(summary.standard(block[0]), block[1]))
 
     def _by_group(self, rows: Grouped, terms: GroupTerms, how: Reducer) -> list[Array]:

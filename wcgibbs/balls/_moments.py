@@ -95,7 +95,8 @@ class Moments(Smooth):
 
     def _prepare(self, atoms: Atoms, summary: Summary) -> Span:
         """Finds the nearest measure that meets the targets. Its KL is the least radius."""
-        blocks = stream_of(atoms, self.features, width=8 + 4 * self.features.shape[-1], least=1024)
+        width = 8 + 4 * self.features.shape[-1]
+        blocks = stream_of(atoms, self.features, width, least=1024, searched=True)
         rows, bounds = self._on_target(
             blocks.map(lambda b: FeaturedAtoms.of(summary.standard(b[0]), b[1]))
         )

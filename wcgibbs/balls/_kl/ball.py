@@ -1,13 +1,14 @@
 """The KL ball: its worst case is the exponential tilt of the reference."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._backend.derivative import push_forward
-from wcgibbs._backend.tuning import MIN_RADII
+from wcgibbs._backend.placement import has_mesh
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import select
 from wcgibbs._core.status import Status
@@ -18,8 +19,9 @@ from wcgibbs._solve.search import Root
 from wcgibbs._solve.summary import summarize
 from wcgibbs._solve.sweep import FindRoot, roots_by_binning
 from wcgibbs.balls._ball import Ball
-from wcgibbs.balls._kl import derivatives
+from wcgibbs.balls._kl import curve, derivatives
 from wcgibbs.balls._kl.guess import guess_for_radius
+from wcgibbs.balls._kl.native import solve_natively
 from wcgibbs.balls._kl.root import Tilt, tilt_with_kl, tilt_with_mean
 
 
@@ -38,6 +40,7 @@ class KL(Ball):
 
     _any_mass: ClassVar[bool] = True
     _is_tilt: ClassVar[bool] = True
+    _kernel: ClassVar[Any] = staticmethod(solve_natively)
 
     def _saturating_radius(self, top_surprisal: Array) -> Array:
         return top_surprisal
@@ -46,15 +49,11 @@ class KL(Ball):
         return _conclude(span, radius, _find_root(atoms, span, radius))
 
     def _sweep(self, atoms: Atoms, span: Span, radii: Array) -> Solution:
-        # `lean` also compiles a cheaper pass, which runs only if every radius is large. A long
-        # sweep nearly always has a small radius, so it would gain nothing.
-        find_root = functools.partial(_find_root, lean=radii.size < MIN_RADII)
-
         def on_bins(binned: Binned) -> FindRoot:
             small = self._prepare(binned.atoms, summarize(binned.atoms))
-            return lambda radius: _unbinned(binned, small, find_root(binned.atoms, small, radius))
+            return lambda radius: _unbinned(binned, small, _find_root(binned.atoms, small, radius))
 
-        on_atoms = functools.partial(find_root, atoms, span)
+        on_atoms = functools.partial(_find_root, atoms, span)
         roots = roots_by_binning(atoms, span, radii, below_top, on_atoms, on_bins)
         return _conclude(span, radii, roots)
 
@@ -75,11 +74,21 @@ class KL(Ball):
             d_log_weights = push_forward(Atoms.log_masses, (atoms,), (d_atoms,))
         return derivatives.tangents(atoms, solution, d_atoms.losses, d_log_weights, d_radius)
 
+    def _sweep_tangents(
+        self, atoms: Atoms, solution: Solution, d_inputs: Any, one_by_one: Callable[[], Array]
+    ) -> Array:
+        _, d_atoms, d_radii = d_inputs
+        fixed_masses = d_atoms.log_weights is None and d_atoms.weights is None
+        local = atoms.axis_name is None and not has_mesh((atoms, solution))
+        if fixed_masses and local and curve.pays(atoms, solution.risk):
+            return curve.risk_tangents(atoms, solution, d_atoms.losses, d_radii, one_by_one)
+        return one_by_one()
 
-def _find_root(atoms: Atoms, span: Span, radius: Array, lean: bool = True) -> Root:
+
+def _find_root(atoms: Atoms, span: Span, radius: Array) -> Root:
     needed = classify(span, radius) == Status.CONVERGED
-    guess = guess_for_radius(atoms, span.summary, radius)
-    return tilt_with_kl(atoms, span.summary, radius, guess, needed, lean)
+    guess = guess_for_radius(span.summary, radius)
+    return tilt_with_kl(atoms, span.summary, radius, guess, needed)
 
 
 def _unbinned(binned: Binned, small: Span, root: Root) -> Root:

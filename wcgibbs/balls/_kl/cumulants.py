@@ -1,24 +1,18 @@
 """One pass over the atoms: the cumulants of the loss under a tilt, and the tilt's KL."""
 
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wcgibbs._backend.lanes import in_any_lane
 from wcgibbs._backend.map_reduce import map_reduce
-from wcgibbs._backend.placement import by_platform
 from wcgibbs._backend.reductions import MAX, SUM
-from wcgibbs._backend.tuning import LONG_LANE
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.divergence import SERIES_RADIUS, kl_series
 from wcgibbs._core.exponential import variance_and_third
 from wcgibbs._core.floats import at_least
 from wcgibbs._solve.summary import Summary
-
-_SMALL_RADIUS = 0.25  # Below this, `k1 - log_partition` is too inexact a KL in float32.
 
 
 class Cumulants(NamedTuple):
@@ -34,59 +28,32 @@ class Cumulants(NamedTuple):
 
 
 def tilted_cumulants(
-    atoms: Atoms, summary: Summary, t: Array, centre: Array, shift: Array, radius: Array | None
+    atoms: Atoms, summary: Summary, t: Array, centre: Array, shift: Array
 ) -> Cumulants:
     """The cumulants at inverse temperature `t`; most accurate with `centre` near the tilted mean.
 
     Weighted atoms are summed in units of `exp(shift)`, which must be near the result's `peak`.
     A small KL is accurate only with one more sum, the *excess*: that of `u exp(u) - expm1(u)` times
-    the masses. If `radius` is given, that sum is skipped where the radius is large.
+    the masses.
     """
     # A false dependence on t stops XLA from storing the scaled losses outside the loop.
     inverse_scale = jnp.where(t < 0, 0, summary.inverse_scale)
 
     deepest = -float(jnp.finfo(t.dtype).max) / 4 / jnp.maximum(t, 1)  # Keeps exponents finite.
 
-    def exponent(atoms: Atoms) -> Array:
-        return t * at_least(atoms.deviations(inverse_scale, centre), deepest)
-
-    def powers(atoms: Atoms) -> list[Array]:
-        u = exponent(atoms)
+    def terms(atoms: Atoms) -> list[Array]:
+        u = t * at_least(atoms.deviations(inverse_scale, centre), deepest)
         tilted = atoms.tilted(u - shift if atoms.weighted else u, summary.log_unit)
-        return list(itertools.accumulate([tilted, u, u, u, u], lax.mul))
-
-    def reduce(terms: Callable[[Atoms], list[Array]], count: int) -> list[Array]:
-        """The sums of the terms, followed by the peak."""
+        powers = list(itertools.accumulate([tilted, u, u, u, u], lax.mul))
+        masses = atoms.masses(summary.log_unit)
+        direct = powers[1] - tilted + masses
+        excess = jnp.where(abs(u) < SERIES_RADIUS, masses * kl_series(u), direct)
         if not atoms.weighted:  # Equal masses need no peak: the search keeps u below log(n).
-            return [*map_reduce(terms, atoms, [SUM] * count, atoms.axis_name), shift]
+            return [*powers, excess]
+        return [*powers, excess, (atoms.log_masses(roughly=True) - summary.log_unit) + u]
 
-        def with_peak(atoms: Atoms) -> list[Array]:
-            return [
-                *terms(atoms),
-                (atoms.log_masses(roughly=True) - summary.log_unit) + exponent(atoms),
-            ]
-
-        return map_reduce(with_peak, atoms, [SUM] * count + [MAX], atoms.axis_name)
-
-    def powers_and_excess(atoms: Atoms) -> list[Array]:
-        u, masses, terms = exponent(atoms), atoms.masses(summary.log_unit), powers(atoms)
-        direct = terms[1] - terms[0] + masses
-        return [*terms, jnp.where(abs(u) < SERIES_RADIUS, masses * kl_series(u), direct)]
-
-    def careful() -> list[Array]:
-        return reduce(powers_and_excess, 6)
-
-    def lean() -> list[Array]:
-        *sums, peak = reduce(powers, 5)
-        return [*sums, sums[0] * jnp.nan, peak]
-
-    if radius is None or atoms.losses.size < LONG_LANE:
-        tilted, *sums, excess, peak = careful()
-    else:  # On CPU the excess takes a third of the pass's time.
-        needed = in_any_lane(radius < _SMALL_RADIUS)
-        # A GPU would pay more for the branch than for the excess.
-        needed = by_platform(atoms, cpu=lambda: needed, plain=lambda: needed | True)
-        tilted, *sums, excess, peak = lax.cond(needed, careful, lean)
+    found = map_reduce(terms, atoms, [SUM] * 6 + [MAX] * atoms.weighted, atoms.axis_name)
+    (tilted, *sums, excess), peak = found[:6], found[6] if atoms.weighted else shift
     # The excess counted the mass at a loss of -inf, which the summary leaves out.
     excess -= summary.mass * jnp.expm1(summary.drop_cost)
     per_mass = 1 / tilted

@@ -52,12 +52,9 @@ class _Progress(NamedTuple):
 
 
 def tilt_with_kl(
-    atoms: Atoms, summary: Summary, radius: Array, guess: Array, needed: Array, lean: bool
+    atoms: Atoms, summary: Summary, radius: Array, guess: Array, needed: Array
 ) -> Root:
-    """The tilt whose KL from the normalised atoms is `radius`. No pass is made unless `needed`.
-
-    With `lean`, a cheaper pass is compiled too, and is used if the radius is large.
-    """
+    """The tilt whose KL from the normalised atoms is `radius`. No pass is made unless `needed`."""
     eps = jnp.finfo(radius.dtype).eps
 
     def progress(m: Cumulants, t: Array, centre: Array) -> _Progress:
@@ -73,8 +70,7 @@ def tilt_with_kl(
         return tilt.centre + (tilt.offset + 2 * (radius - tilt.kl) / (tilt.t + t))
 
     floor = jnp.sqrt(2 * radius) / (summary.top - summary.bottom)  # Half Hoeffding's bound on t.
-    known = radius if lean else None
-    return _search(atoms, summary, progress, next_centre, guess, floor, needed, known)
+    return _search(atoms, summary, progress, next_centre, guess, floor, needed)
 
 
 def tilt_with_mean(atoms: Atoms, summary: Summary, risk: Array, needed: Array) -> Root:
@@ -151,7 +147,6 @@ def _search(
     guess: Array,
     floor: Array,
     needed: Array,
-    radius: Array | None = None,
 ) -> Root:
     """Searches in t for a given KL or mean. `next_centre` predicts the tilted mean at a new t."""
     eps = jnp.finfo(guess.dtype).eps
@@ -164,7 +159,7 @@ def _search(
     def probe(t: Array, point: tuple[Tilt, Array]) -> Probe:
         last, shift = point
         centre = centre_for(last, t)
-        m = tilted_cumulants(atoms, summary, t, centre, shift, radius)
+        m = tilted_cumulants(atoms, summary, t, centre, shift)
         progress = progress_of(m, t, centre)
         height = t * (summary.top - centre) - m.k1
 

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from wcgibbs._backend.map_reduce import map_reduce
-from wcgibbs._backend.reductions import SUM
+from wcgibbs._backend.reductions import SUM, together
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import finite_or_zero
 from wcgibbs._core.pytree import select
 from wcgibbs._solve.binning import Binned
 from wcgibbs._solve.grids import around_mean, below_top
+from wcgibbs._solve.pairs import are_few, depths_and_shares, mean_over_pairs
 from wcgibbs._solve.regimes import Solution, Span
 from wcgibbs._solve.search import Root
-from wcgibbs._solve.summary import summarize
+from wcgibbs._solve.summary import Summary, summarize
 from wcgibbs._solve.sweep import FindRoot, roots_by_binning
 from wcgibbs.balls._power import dual
 from wcgibbs.balls._power.binned import unbinned
@@ -27,6 +28,20 @@ _NEAR_BASE = 64.0  # The base at the loss from which `_from_nearer_top` measures
 _STEP_NEAR_POLE = 8.0  # In log t. A longer step could land so near the pole that the sums overflow.
 _BLUR = 1e-4  # The largest rounding error of a cutoff, relative to the risk, that is trusted.
 _MAX_LOG_MASS = 1.0  # A density further than this from mass 1 gives a divergence with few digits.
+
+
+def _chi_square_root(atoms: Atoms, summary: Summary, chi_square: Array) -> tuple[Array, Array]:
+    """The t and the log-peak of the density `max(loss - cutoff, 0)` that has this chi-square."""
+    depths, shares = depths_and_shares(atoms, summary)
+    first = mean_over_pairs(lambda gap: jnp.maximum(gap, 0), depths, shares)
+    second = mean_over_pairs(lambda gap: jnp.maximum(gap, 0) ** 2, depths, shares)
+    # An atom keeps some mass if a cutoff at its own loss would spend too much.
+    kept = jnp.where(second >= (1 + chi_square) * first * first, shares, 0)
+    terms = [kept, shares - kept, kept * depths, kept * depths * depths]
+    mass, lost, depth, square = together(terms, [SUM] * 4)
+    mean = depth / mass
+    margin = jnp.sqrt((square / mass - mean * mean) / (mass * chi_square - lost))
+    return 1 / (mean + margin), jnp.log1p((mean / margin + lost) / mass)
 
 
 class Power(Smooth):
@@ -83,6 +98,10 @@ class Power(Smooth):
         if k < 1:  # Start no nearer to the pole than the end of the path.
             log_peak = jnp.minimum(log_peak, 1.75 * m * math.log(jnp.finfo(radius.dtype).eps))
         t = -m * jnp.expm1(-log_peak / m) / height
+        if k == 2 and are_few(atoms):
+            exact = _chi_square_root(atoms, summary, 2 * divergence)
+            usable = (exact[0] > 0) & (exact[1] > 0) & (exact[1] < self._highest_peak(span))
+            t, log_peak = select(usable, exact, (t, log_peak))
         return t, Position(t, log_peak, jnp.zeros_like(t), summary.top, t * jnp.nan)
 
     def _find_root(self, atoms: Atoms, span: Span, radius: Array) -> Root:

@@ -15,6 +15,7 @@ from wcgibbs._backend.map_reduce import map_reduce
 from wcgibbs._backend.reductions import MAX, SUM
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.floats import from_ordinal, ordinal_of
+from wcgibbs._solve.pairs import are_few, depths_and_shares, mean_over_pairs
 from wcgibbs._solve.search import MAX_STEPS, Root
 from wcgibbs._solve.summary import Summary, can_sample, sample_of, summarize
 
@@ -77,6 +78,12 @@ def find_cut(atoms: Atoms, summary: Summary, share: Share, needed: Array) -> Roo
         small = summarize(sample)
         rough = _search(sample, small, sign, log_share, *start(small), needed & ~small.empty)
         guess = rough.low, rough.slope
+    elif are_few(atoms):
+        signed, shares = sign * atoms.losses.ravel(), depths_and_shares(atoms, summary)[1]
+        enough = mean_over_pairs(
+            lambda gap: (gap <= 0).astype(gap.dtype), signed, shares
+        ) >= jnp.exp(log_share)
+        guess = jnp.where(enough & (shares > 0), signed, -jnp.inf).max(), start(summary)[1]
     else:
         guess = start(summary)
     found = _search(atoms, summary, sign, log_share, *guess, needed)
