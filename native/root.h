@@ -12,8 +12,7 @@ namespace wcgibbs {
 namespace {
 
 constexpr int kStepLimit = 100;
-constexpr Real kHeadroom =
-    30;  // Exponents this far from 0 can be summed without leaving the range.
+constexpr Real kHeadroom = 30;  // Exponents this far from 0 can be summed without overflow.
 constexpr Real kCeiling = Limits::max() / (1 << 20);  // This t separates any two scaled losses.
 
 // The tilt with the log-density t * (scaled loss - centre) - log_partition.
@@ -113,8 +112,8 @@ struct Bracket {
     reach = where(abs(step) > longest, 2 * reach, reach);
     step = clip(step, -longest, longest);
     t = min(t * exp(step), kCeiling);
-    Vec margin =
-        where(abs(step) > 1e-3_r, 5e-4_r, 0);  // So near an end, a pass would learn nothing.
+    // So near an end of the bracket, a pass would learn nothing.
+    Vec margin = where(abs(step) > 1e-3_r, 5e-4_r, 0);
     Mask outside = (t < low * (1 + margin)) | (t > high * (1 - margin));
     Mask stalling = (abs(step) > 0.75_r * last_step) & closed;
     Mask bisect = (stalling | outside) & (high < kInf);

@@ -149,8 +149,8 @@ inline Vec exp(Vec x) {
   return power * polynomial<inverse_factorial, 0, (kSingle ? 6 : 12)>(rest);
 }
 
-// The log of `x`, given `x - 1` as well. With x = 2^k (1 + f), it is k log 2 + 2 atanh(f / (2 +
-// f)).
+// The log of `x`, given `x - 1` as well.
+// With x = 2^k (1 + f), it is k log 2 + 2 atanh(f / (2 + f)).
 inline Vec log(Vec x, Vec x_less_one) {
   Bits lowest = (Bits)splat(0.70710678118654752_r);
   Bits shifted = (Bits)x + ((Bits)splat(1) - lowest);

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case, shaped_losses
-from wcgibbs._backend import placement
+from wcgibbs._backend import native
 
 LOSSES = shaped_losses("logistic", 8192)
 GAMMAS = np.array([0.01, 0.1, 0.5, 2.0], np.float32)
@@ -188,10 +188,10 @@ def test_two_processes():
 @pytest.fixture
 def plain_kernels(monkeypatch):
     monkeypatch.setenv("WCGIBBS_KERNELS", "plain")
-    placement._plain_only.cache_clear()
+    native.plain_only.cache_clear()
     jax.clear_caches()
     yield
-    placement._plain_only.cache_clear()
+    native.plain_only.cache_clear()
     jax.clear_caches()
 
 

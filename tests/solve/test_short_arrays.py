@@ -50,3 +50,15 @@ def test_a_bad_weight_is_not_lost_in_a_pass(size, bad):
     """The maxima of a pass may drop a NaN, so the weight must show in a sum."""
     losses, weights = shaped_losses("logistic", size), jnp.ones(size).at[size // 3].set(bad)
     assert np.isnan(weighted_risk(losses, 0.3, weights=weights))
+
+
+@pytest.mark.parametrize("name", ["ChiSquare", "TotalVariation", exhaustive("CVaR")])
+def test_lanes_of_a_few_atoms_with_ties_and_missing_mass(name):
+    """These searches start from a guess that compares every pair of atoms."""
+    rng = np.random.default_rng(0)
+    losses = np.float32(rng.normal(size=(40, 8)) * rng.choice([1, 4], (40, 1))).round(1)
+    masses = np.c_[np.ones((40, 1)), rng.choice([0, 0.01, 1], (40, 7))].astype(np.float32)
+    gammas = np.geomspace(1e-3, 5, 40, dtype=np.float32)
+    risks = wg.worst_case_risk(losses, gammas, weights=masses, axis=1, ball=KINDS[name].make(8))
+    lanes = zip(losses, masses, gammas, strict=True)
+    close(risks, [expected(name, *lane)[0] for lane in lanes], 1e-5, 1e-5)
