@@ -11,6 +11,7 @@ from scipy import special, stats
 import wcgibbs as wg
 from tests.oracle import close, finite_difference, numpy_worst_case
 from wcgibbs import Status
+from wcgibbs._backend import native
 from wcgibbs._solve import search
 
 B = np.array([0.0, 1.0, 3.0])
@@ -48,6 +49,7 @@ def test_each_lane_has_its_own_status():
 
 def test_a_solver_that_gives_up_says_so(monkeypatch):
     monkeypatch.setattr(search, "MAX_STEPS", 1)
+    monkeypatch.setattr(native, "library", lambda: None)  # The kernel's own limit is compiled in.
     losses = np.repeat([-1e3, 0, 0.5, 0.999, 0.9999, 1], 7)  # A size that no other test compiles.
     worst = wg.worst_case(wg.Measure.empirical(losses), losses, 1.7)
     assert worst.status == Status.MAX_STEPS

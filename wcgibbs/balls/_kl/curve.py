@@ -16,6 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from wcgibbs._backend.lanes import in_any_lane
+from wcgibbs._backend.map_reduce import map_reduce
+from wcgibbs._backend.reductions import MAX
 from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.status import Status, nan_unless
 from wcgibbs._solve.regimes import Solution, is_failure
@@ -60,7 +62,7 @@ def risk_tangents(
     """
     higher = _being_differentiated([atoms.losses, solution.risk]) != 0
     atoms, solution = lax.stop_gradient((atoms, solution))
-    (tilt, inverse_scale), (top, bottom) = solution.point, atoms.extremes()
+    (tilt, inverse_scale), (top, bottom) = solution.point, _extremes(atoms)
     valid = ~is_failure(solution.status) & ~jnp.isnan(solution.risk)
     saturated = solution.status == Status.SATURATED
     t = jnp.where(valid & ~saturated, tilt.t, 0)
@@ -91,6 +93,16 @@ def risk_tangents(
     return lax.cond(in_any_lane(higher | ~fits), one_by_one, from_bins)
 
 
+def _extremes(atoms: Atoms) -> tuple[Array, Array]:
+    """`Atoms.extremes` in one pass, which stores no copy of the losses."""
+
+    def signed(part: Atoms) -> list[Array]:
+        return [part.only_live(x, -jnp.inf) for x in (part.losses, -part.losses)]
+
+    top, depth = map_reduce(signed, atoms, [MAX, MAX], None)
+    return top, -depth
+
+
 def _sum_of_exponentials(depths: Array, values: Array, peaks: Array, slopes: Array) -> Array:
     """`sum(values * exp(peak - slope * (depths - _START)))` for each peak and slope."""
     info = jnp.finfo(depths.dtype)
@@ -101,13 +113,15 @@ def _sum_of_exponentials(depths: Array, values: Array, peaks: Array, slopes: Arr
         return lax.bitcast_convert_type((codes << dropped) + (1 << dropped - 1), depths.dtype)
 
     codes = lax.bitcast_convert_type(depths, f"int{info.bits}") >> dropped
-    place = jnp.arange(depths.size, dtype=codes.dtype) // _RUN, codes - first
-    empty = jnp.zeros((-(-depths.size // _RUN), _NUM_BINS), values.dtype)
+    # The runs' tables lie end to end, since XLA would store a pair of indices for each atom.
+    place = jnp.arange(depths.size, dtype=codes.dtype) // _RUN * _NUM_BINS + (codes - first)
+    empty = jnp.zeros(-(-depths.size // _RUN) * _NUM_BINS, values.dtype)
     # With a table for each moment, XLA fuses the transposed scatters into one loop of look-ups.
-    moments = [
-        empty.at[place].add(terms, mode="clip", wrap_negative_indices=False).sum(0)
+    tables = [
+        empty.at[place].add(terms, mode="clip", wrap_negative_indices=False)
         for terms in itertools.accumulate([values] + [middle_of(codes) - depths] * degree, lax.mul)
     ]
+    moments = [table.reshape(-1, _NUM_BINS).sum(0) for table in tables]
     middles = middle_of(first + jnp.arange(_NUM_BINS, dtype=codes.dtype)) - _START
 
     def at(slope: Array, peak: Array) -> Array:
