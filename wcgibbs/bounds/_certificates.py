@@ -62,7 +62,8 @@ def worst_case_risk(
     to have a heavier tail than $P$, and it is rounded up.
 
     The number of rows must be fixed beforehand. A bound that is computed again as rows arrive fails
-    more often than `level` allows: to look $m$ times, use a level of $1 - 0.05 / m$.
+    more often than `level` allows: to look $m$ times, use a level of $1 - 0.05 / m$, or
+    use `betting`.
 
     Args:
         losses: Each row's loss. One outside the range raises `ValueError`, or gives NaN if traced.
@@ -84,24 +85,12 @@ def worst_case_risk(
         >>> print(f"{wg.bounds.worst_case_risk(errors, 0.1, low=0, high=1):.3f}")
         0.442
     """
-    given = as_array(losses, "losses")
-    if given.ndim != 1 or not given.size:
-        raise ValueError(
-            f"losses must be a vector with one entry for each row (map over more with jax.vmap); "
-            f"got shape {given.shape}"
-        )
-    losses = as_floats(given, "losses")
+    losses = as_floats(as_vector(losses, "losses"), "losses")
     if is_concrete(level):
-        band = band_of(len(losses), _as_level(level), losses.dtype)
+        band = band_of(len(losses), as_level(level), losses.dtype)
     else:
         band = traced_band(len(losses), log_inv_delta_of(level).astype(losses.dtype))
-    low, high = as_scalar(low, "low"), as_scalar(high, "high")
-    if is_concrete(low, high):
-        least, largest = map(float, jax.device_get((low, high)))
-        if not 0 < largest - least <= float(jnp.finfo(losses.dtype).max):
-            raise ValueError(f"low and high must be finite, with low < high; got {low} and {high}")
-        if is_concrete(losses) and getattr(losses, "is_fully_addressable", True):
-            require_in_range(jax.device_get(losses), least, largest, "losses")
+    low, high = as_range(low, high, losses)
     # NumPy sorts many times as fast as XLA does on a CPU.
     ascending = np.sort(losses) if on_host(losses) else with_auto_axes(_sort, losses)
     arguments = jax.tree.map(to_device, (ascending, as_gamma(gamma), low, high, band))
@@ -158,13 +147,43 @@ def pac_bayes(
     return pac_bayes_bound(*map(to_device, (train_risk, kl, n, log_inv_delta_of(level))))
 
 
+def as_vector(values: ArrayLike, name: str) -> HostOrDevice:
+    array = as_array(values, name)
+    if array.ndim != 1 or not array.size:
+        raise ValueError(
+            f"{name} must be a vector with one entry for each row (map over more with jax.vmap); "
+            f"got shape {array.shape}"
+        )
+    return array
+
+
+def is_readable(*arrays: HostOrDevice | None) -> bool:
+    """Whether this process can copy the arrays to the host."""
+    return is_concrete(arrays) and all(getattr(x, "is_fully_addressable", True) for x in arrays)
+
+
+def as_range(
+    low: ArrayLike, high: ArrayLike, losses: HostOrDevice, counted: HostOrDevice = True
+) -> tuple[HostOrDevice, HostOrDevice]:
+    """Checks the range, and that it holds the `counted` losses, as far as the host can tell."""
+    low, high = as_scalar(low, "low"), as_scalar(high, "high")
+    if is_concrete(low, high):
+        least, largest = map(float, jax.device_get((low, high)))
+        if not 0 < largest - least <= float(jnp.finfo(losses.dtype).max):
+            raise ValueError(f"low and high must be finite, with low < high; got {low} and {high}")
+        if is_readable(losses, counted):
+            losses, counted = jax.device_get((losses, counted))
+            require_in_range(np.where(counted, losses, least), least, largest, "losses")
+    return low, high
+
+
 def log_inv_delta_of(level: ArrayLike) -> HostOrDevice:
     """`log(1 / delta)`, where `delta = 1 - level` is the chance that a bound fails.
 
     A concrete level is converted in float64, since float32 would round a level near 1 to 1.
     """
     if is_concrete(level):
-        return as_scalar(-math.log1p(-_as_level(level)), "level")
+        return as_scalar(-math.log1p(-as_level(level)), "level")
     return _traced_log_inv_delta(as_scalar(level, "level"))
 
 
@@ -224,7 +243,7 @@ def _rounding_of_kl(dtype: jnp.dtype) -> float:
     return math.sqrt(jnp.finfo(dtype).eps)
 
 
-def _as_level(level: ArrayLike) -> float:
+def as_level(level: ArrayLike) -> float:
     array = jax.device_get(as_array(level, "level"))
     if array.ndim or not 0 < array < 1:
         raise ValueError(f"level must be a number between 0 and 1, such as 0.95; got {array}")
