@@ -50,7 +50,11 @@ def test_it_is_the_bound_on_the_rows_with_weight():
     ("options", "message"),
     [
         ({"weights": 1 + ERRORS}, "unequal weights"),
-        ({"cluster": np.arange(500) // 2}, "a shared cluster.* all clusters then count equally"),
+        ({"cluster": np.arange(500) // 2}, "a shared cluster needs max_weight"),
+        ({"max_weight": 1, "loss_range": None}, "needs loss_range"),
+        ({"max_weight": 0}, "finite and greater than 0"),
+        ({"max_weight": 1, "weights": np.r_[0, 1, 2, np.ones(497)]}, "row 2 has a weight of 2"),
+        ({"max_weight": 2, "cluster": np.arange(500) // 3}, "cluster of row 0 has a weight of 3"),
         ({"ball": wg.balls.WithinGroups(np.arange(500) % 2, 2)}, "by the loss alone"),
         ({"loss_range": (0, 0.5)}, r"got 1.0 at \[0\].* and 95 more"),
         ({"loss_range": (1, 0)}, "must rise"),
@@ -60,3 +64,23 @@ def test_it_is_the_bound_on_the_rows_with_weight():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         wg.audit(ERRORS, **{"loss_range": (0, 1), **options})
+
+
+@pytest.mark.exhaustive
+def test_with_a_cap_each_claim_is_a_bet_with_its_share_of_the_level(x64):
+    rng = np.random.default_rng(0)
+    losses, weights = 3 * rng.beta(1, 6, 512) - 1, rng.choice([0.0, 40, 70], 512)
+    options = {"weights": weights, "cluster": rng.permutation(512) // 2, "max_weight": 140}
+    report = wg.audit(losses, gammas=[0.1, 0.01, 0.1], limit=-0.25, loss_range=(-1, 2), **options)
+    stored = json.loads(report.to_json())["certificate"]
+
+    def bet(gamma):
+        return wg.bounds.betting(losses, gamma, low=-1, high=2, level=1 - 0.05 / 3, **options)
+
+    close(stored["risk"], [bet(0.1), bet(0.01), bet(0.1)], 1e-7)
+    assert bet(stored["breaking_gamma"]) < -0.25 <= bet(1.13 * stored["breaking_gamma"])
+    assert stored["max_weight"] == 140
+    assert "no cluster can weigh more than 140" in " ".join(str(report).split())
+    for limit, breaking in ((report.mean, 0), (2.5, np.inf)):
+        other = wg.audit(losses, gammas=[0.1], limit=limit, loss_range=(-1, 2), **options)
+        assert other.certificate.breaking_gamma == breaking

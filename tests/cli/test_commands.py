@@ -144,6 +144,7 @@ def test_the_two_files_of_a_gap_share_their_spellings(capsys):
         ("--loss error --limit 1 --gate interval", "needs --require-gamma"),
         ("--loss error --limit 1 --require-gamma 1 --gate columns", "needs --shift-in"),
         ("--loss error --limit 1 --require-gamma 1 --gate certificate", "needs --range"),
+        ("--loss error --max-weight 2", "--max-weight needs --range"),
         ("--loss error --logits", "needs --label"),
         ("--loss error --model site", "needs --on"),
         ("--loss error --on user", "needs --join or --model"),

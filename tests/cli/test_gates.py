@@ -23,7 +23,7 @@ def _results(_in_an_empty_folder):
     errors = np.r_[np.arange(200) < 90, np.arange(400) < 30].astype(int)
     site = ["a"] * 200 + ["b"] * 400
     table = pd.DataFrame({"error": errors, "right": 1 - errors, "site": site, "one": 1})
-    table.to_csv("a.csv")
+    table.assign(pair=np.arange(600) // 2).to_csv("a.csv")
 
 
 def status(flags, gamma):
@@ -46,6 +46,18 @@ def test_each_gate_fails_from_its_own_radius(limit, gate, radius, capsys):
         printed, said = capsys.readouterr()
         assert said.startswith("wcgibbs: failed" if expected else "wcgibbs: ok")
         assert json.loads(printed)["mean"] == pytest.approx(0.8 if "right" in limit else 0.2)
+
+
+@pytest.mark.exhaustive
+def test_the_certificate_of_clusters_gates_at_the_required_radius(capsys):
+    flags = "--accuracy right --gate certificate --range 0 1 --cluster pair --gamma 0.01 --at-least"
+    assert status(f"{flags} 0.6", 0.01) == 2
+    assert "--max-weight" in capsys.readouterr().err
+    assert status(f"{flags} 0.6 --max-weight 2", 0.02) == 0
+    certified = json.loads(capsys.readouterr().out)["certificate"]["risk"][1]
+    assert kl(1 - certified, 0.2) > 0.02  # It is past the sample's own worst case.
+    for margin, expected in ((-1e-6, 0), (1e-6, 1)):
+        assert status(f"{flags} {certified + margin} --max-weight 2", 0.02) == expected
 
 
 @pytest.mark.exhaustive

@@ -9,7 +9,7 @@ from warnings import warn
 import numpy as np
 
 from wcgibbs._audit import arguments, bootstrap, caveats, yardstick
-from wcgibbs._audit.certificate import as_loss_range, certify
+from wcgibbs._audit.certificate import as_capped_units, as_loss_range, certify
 from wcgibbs._audit.features import as_feature
 from wcgibbs._audit.findings import AuditCurve, Row
 from wcgibbs._audit.groups import with_groups
@@ -44,6 +44,7 @@ def audit(
     cluster: Annotated[Labels, "n"] | None = None,
     progress: bool | None = None,
     loss_range: Annotated[ArrayLike, "2"] | None = None,
+    max_weight: float | None = None,
 ) -> Audit:
     r"""How bad a mean loss or a metric can get as the data shifts, and who would bear it.
 
@@ -73,9 +74,12 @@ def audit(
         cluster: One label for each row, such as a user's id. Rows that share one may be dependent.
         progress: Whether to show a bar; by default on long work in a terminal or notebook.
         loss_range: The least and the largest loss that can occur, such as `(0, 1)`. The report adds
-            a certificate, as from `bounds.worst_case_risk`. It is refused with unequal `weights`,
-            with rows that share a `cluster`, and for `WithinGroups` and `Moments`. Among the
-            metrics, `accuracy` takes `(0, 1)` and `rmse` the range of the absolute error.
+            a certificate, as from `bounds.worst_case_risk`. It is refused for `WithinGroups` and
+            `Moments`. Among the metrics, `accuracy` takes `(0, 1)` and `rmse` the range of the
+            absolute error.
+        max_weight: The largest total weight that a row, or a cluster if there are any, can have;
+            it must be known before the sample is seen. The certificate then comes from
+            `bounds.betting`. With unequal `weights` or a shared `cluster`, `loss_range` needs it.
 
     Returns:
         A report that prints as text, and can be stored as JSON or HTML.
@@ -96,12 +100,15 @@ def audit(
     metric = as_metric(losses, "losses")
     gammas, limit = arguments.as_report_gammas(gammas, metric._size), arguments.as_limit(limit)
     most_risk = None if limit is None else float(metric._link.risk(limit))
-    live, weights = arguments.as_weights(weights, metric._size)
+    live, relative = arguments.as_weights(weights, metric._size)
     ball = arguments.live_ball(ball, live)
-    sample = sample_of(metric, "losses", live, weights, ball)
+    sample = sample_of(metric, "losses", live, relative, ball)
     losses = metric.losses if isinstance(metric, Mean) else _spread(sample.row_losses, live)
     kept, clusters = losses[live], arguments.as_clusters(cluster, live)
-    ends = as_loss_range(range_of_losses(loss_range, metric), losses, live, weights, clusters, ball)
+    capped = as_capped_units(max_weight, weights, clusters, live, len(gammas))
+    ends = as_loss_range(
+        range_of_losses(loss_range, metric), losses, live, relative, clusters, ball, capped
+    )
     for sentence in warnings:
         warn(sentence, stacklevel=2)
     # The progress bar counts columns, radii and folds.
@@ -117,7 +124,7 @@ def audit(
             features.append(as_feature(name, column, live, warnings))
             bar.update()
         generator = host_generator(key)
-        units = units_of(kept, weights, clusters, generator)
+        units = units_of(kept, relative, clusters, generator)
         counts = bootstrap.draw_counts(units, generator)
         # With separate generators, adding `by` changes no figure of `shift_in`, nor the reverse.
         for_groups, for_features = generator.spawn(2)
@@ -148,7 +155,7 @@ def audit(
             warnings=warnings + too_few + caveats.about_metric(metric),
             ball=ball._name,
             clusters=units.num_clusters,
-            certificate=None if ends is None else certify(kept, ends, ball, gammas, most_risk),
+            certificate=certify(kept, ends, ball, gammas, most_risk, capped) if ends else None,
             metric=metric.name,
             higher_is_better=metric.higher_is_better,
             _interval=bootstrap.interval_at(sample, 0.0, units, counts),

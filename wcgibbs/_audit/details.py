@@ -43,10 +43,12 @@ def _any_row_blocks(report: AuditRecord, digits: int) -> list[str | Table]:
             formats.bound_text(x, digits, lower=lower) for x in certificate.risk
         ]
         low, high = certificate.loss_range
+        unit, cap = "row" if report.clusters is None else "cluster", certificate.max_weight
+        capped = "" if cap is None else f"that no {unit} can weigh more than {cap:g}, "
         notes.append(
             "The certified figures bound the population's worst case, all at once and with "
             f"probability {certificate.level:.0%}. They assume independent "
-            f"{'rows' if report.clusters is None else 'clusters'} that the model never saw, and "
+            f"{unit}s that the model never saw, {capped}and "
             f"that no row can score outside [{low:g}, {high:g}]. They hold for one look at the "
             "data: if you audit again as rows arrive, they fail more often."
         )

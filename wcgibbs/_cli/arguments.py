@@ -189,6 +189,12 @@ def _add_worst_case(parser: argparse.ArgumentParser) -> None:
         metavar=("LOW", "HIGH"),
         help="the least and the largest loss that can occur; adds a bound that is certified",
     )
+    add(
+        "--max-weight",
+        type=_number("a number above 0", lambda x: x > 0),
+        metavar="W",
+        help="for --range: the most that a row, or a whole cluster, can weigh",
+    )
 
 
 def _add_row_columns(add: Any) -> None:

@@ -80,7 +80,8 @@ def _audit(inputs: FileInputs, options: Namespace) -> tuple[Any, dict[str, Audit
     """Audits one model, or compares several. Those are audited too if a flag needs an audit."""
     columns, gammas = inputs.columns, options.gamma
     losses = {name: _as_metric(x, options) for name, x in inputs.losses.items()}
-    if options.gate in ("interval", "columns"):  # These gates read the report at their radius.
+    by_bets = options.gate == "certificate" and options.max_weight is not None
+    if options.gate in ("interval", "columns") or by_bets:  # These are decided at their radius.
         gammas = np.union1d(as_report_gammas(gammas, rows=0), options.require_gamma)
     shared = {
         "gammas": gammas,
@@ -90,6 +91,7 @@ def _audit(inputs: FileInputs, options: Namespace) -> tuple[Any, dict[str, Audit
         "progress": options.progress,
     }
     audit_only = {"limit": _limit(options), "loss_range": options.range}
+    audit_only |= {"max_weight": options.max_weight}
     audit_only |= {"by": columns["by"], "shift_in": columns["shift_in"]}
     audits = {}
     if len(losses) == 1 or any(value is not None for value in audit_only.values()):

@@ -18,6 +18,7 @@ _NEEDS = {  # Each flag needs one of those listed for it.
     "classes": ["label"],
     "model": ["on"],
     "on": ["join", "model"],
+    "max_weight": ["range"],
     "dates": ["shift_in"],
     "require_gamma": ["limit", "at_least"],
     "gate": ["limit", "at_least"],
