@@ -226,6 +226,10 @@ def test_nothing_is_unpickled(capsys):
     assert not Path("unpickled").exists()
 
 
+def test_a_format_that_is_not_read_is_not_mistaken_for_text(capsys):
+    assert_refused(save(b"\xfd7zXZ", "a.csv.xz"), "--loss loss", ".xz files|Parquet", capsys)
+
+
 def test_arrays_that_are_no_columns(capsys):
     np.savez("a.npz", loss=LOSSES, site=SITES[:5], cube=np.ones((6, 2, 2)), wide=np.ones((6, 2)))
     assert_refused("a.npz", BY_SITE, "'loss' has 6 rows, but 'site' has 5", capsys)

@@ -31,6 +31,7 @@ _READERS: dict[str, Callable[..., Cells]] = {
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _ARCHIVES = (".npz", ".xlsx", ".xlsm", ".ods")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
+_NOT_READ = (".xz", ".zip", ".7z", ".tar", ".tgz", ".feather", ".arrow", ".orc", ".avro", ".h5")
 # A pipe has no extension, so its first bytes name its format.
 _STARTS = {".json": rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[{[])', ".parquet": rb"PAR1\x15"}
 # Any file may unpack to `_ALWAYS_UNPACKED` bytes, and a large one to `_MOST_RATIO` times its size.
@@ -83,6 +84,11 @@ class Source:
             raise ValueError(
                 "it is a pickle, which can run code when it is loaded, so it is never read. Save "
                 "the rows as Parquet, or the arrays with numpy.savez."
+            )
+        if self._suffix in _NOT_READ:
+            raise ValueError(
+                f"{self._suffix} files are not read. Save the table as Parquet, CSV or JSON, which "
+                "may be compressed as .gz, .zst or .bz2."
             )
         if self._path is not STANDARD_INPUT:
             file: Any = self._closing.enter_context(self._path.open("rb"))
