@@ -141,7 +141,7 @@ def test_refusals():
     for call, message in [
         (lambda: wg.audit(metrics.precision(Y, 0 * Y)), "no row is predicted positive"),
         (lambda: wg.audit(metrics.auc(0 * Y, SCORES)), "all the rows have one class"),
-        (lambda: wg.audit(metrics.f1([1, None, 0], [1, 1, 0])), r"row 1 \(nan\)"),
+        (lambda: wg.audit(metrics.f1([1, None, 0], [1, 1, 0])), r"inputs of F1 .* row 1 \(nan\)"),
         (lambda: wg.audit(f1, loss_range=(0, 1)), "which F1 is not"),
         (lambda: wg.audit(metrics.auc(Y, SCORES), ball=wg.balls.CVaR()), "must be KL for AUC"),
         (lambda: wg.compare_models({"a": f1, "b": SCORES}), "must have the same metric"),

@@ -31,7 +31,7 @@ def sample_of(
     if isinstance(metric, Mean):
         losses = arguments.live_losses(metric.losses, name, live)
         return Sample(losses, weights, ball, arguments.unseen_loss(metric.losses, name, live, ball))
-    arguments.live_losses(metric._marked, name, live)
+    arguments.live_losses(metric._marked, f"{name}: the inputs of {metric.name}", live)
     if ball._counts_unseen and not live.all():
         raise ValueError(
             f"a report on {metric.name} cannot move mass to rows of weight 0: leave out "
