@@ -24,7 +24,8 @@ def test_cvar_is_the_mean_of_the_worst_share():
     close([report.breaking_gamma, *report.curve.effective_rows], [np.log(2.5), 100, 20, 1], 1e-9)
     close(report.group_curve.risk, [max(LOSSES[::2].mean(), LOSSES[1::2].mean())] * 3, 1e-12)
     assert report.ball == "CVaR" and "within the CVaR ball" in str(report)
-    assert "The CVaR ball is saturated" in report.warnings[0] and "KL" not in str(report)
+    assert "is saturated" in report.warnings[0]
+    assert "CVaR ball" in str(report) and "KL" not in str(report)
     rate = stats.beta.ppf(0.975, 1, SIZE)
     none = wg.audit(np.zeros(SIZE), gammas=[np.log(10)], ball=wg.balls.CVaR())
     close(none.curve.high, [10 * rate], 1e-9)

@@ -22,7 +22,10 @@ def test_the_certificate_of_an_error_rate():
     assert all(0 <= a - b < 1e-8 for a, b in zip(stored["risk"], expected, strict=True))
     assert 0 <= breaking - stored["breaking_gamma"] < 1e-8
     text = " ".join(str(report).split())
-    assert f"under the limit below gamma = {np.floor(breaking * 1e5) / 1e5}." in text
+    assert (
+        f"under the limit in any shift smaller than gamma = {np.floor(breaking * 1e5) / 1e5}."
+        in text
+    )
     assert "They hold for one look" in text
     assert all(f" {np.ceil(risk * 1e4) / 1e4:g} " in text for risk in expected)
 

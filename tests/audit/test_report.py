@@ -1,5 +1,6 @@
 """What a reader of the report is told."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -82,9 +83,10 @@ def test_a_broad_slice_is_narrowed_to_its_worst_part():
 
 def test_a_slice_that_cannot_be_narrowed_is_not_called_a_weak_spot():
     site = np.arange(1000) % 3 > 0
-    report = wg.audit(site, gammas=[0.1], shift_in={"site": site})
+    report = wg.audit(site, gammas=[0.1], limit=2, shift_in={"site": site})
     assert "67% of the data, so it is a broad pattern" in text_of(report)
     assert "Look at the rows" not in text_of(report)
+    assert "which alone misses the limit" in text_of(dataclasses.replace(report, limit=0.9))
 
 
 def test_a_metrics_name_stays_text():

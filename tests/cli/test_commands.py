@@ -104,6 +104,16 @@ def test_several_losses_are_compared_and_each_is_gated(capsys):
     assert both == alone and "steady less error" in Page("r.html").plots[1]
 
 
+def test_a_report_on_several_models_says_each_thing_once(capsys):
+    assert main(["audit", "a.csv", "--loss", "error", "steady", "--limit", "0.4"]) == 0
+    paragraphs = capsys.readouterr().out.strip().split("\n\n")
+    assert paragraphs[1].startswith("error. Verdict: holds")
+    assert sum("Kullback-Leibler" in x for x in paragraphs) == 1
+    caveats = paragraphs[paragraphs.index("Caveats\n-------") + 1 :]
+    assert caveats == [x for x in paragraphs if x.startswith("Warning:")]
+    assert len(set(caveats)) == len(caveats)
+
+
 def test_the_gap_is_test_less_train(capsys):
     flags = "--loss error --by site --json - --html r.html"
     assert main(["gap", "a.csv", "b.csv", *flags.split()]) == 0

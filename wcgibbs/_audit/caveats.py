@@ -164,6 +164,11 @@ def about_groups(groups: list[Group], ball: Ball) -> list[str]:
     return sentences
 
 
+def with_names(concerned: dict[str, list[str]]) -> list[str]:
+    """Puts before each warning the names of the models that it is about."""
+    return [f"{', '.join(names)}: {sentence}" for sentence, names in concerned.items()]
+
+
 def left_out(what: str, ball: Ball) -> str:
     return (
         f"The risk when only {what} shift is left out: the {ball._name} ball constrains single "
@@ -184,8 +189,8 @@ def _about_saturation(metric: Metric, sample: Sample, gamma: float) -> str:
     if metric.name != MEAN_LOSS:
         where = "only the worst rows of the sample still count"
     return (
-        f"The {sample.ball._name} ball is saturated at gamma = {gamma:.4g} and above: {where}, "
-        "and the data can show nothing worse."
+        f"The worst case is saturated at gamma = {gamma:.4g} and above: {where}, and the data can "
+        "show nothing worse."
     )
 
 

@@ -215,7 +215,7 @@ class ModelComparison(Report):
             if clear.any()
         ] or [
             f"The data do not tell {show(a)} from {show(b)} by their {show(self.metric)}, at any "
-            "gamma shown."
+            "size of shift shown."
         ]
         if crossings:
             radii = ", ".join(f"{x:.4g}" for x in crossings)
@@ -226,7 +226,7 @@ class ModelComparison(Report):
 
 def _radii_text(gammas: np.ndarray, flags: np.ndarray) -> str:
     if flags.all():
-        return "at every gamma shown"
+        return "at every size of shift shown"
     low, high = gammas[flags].min(), gammas[flags].max()
     if low < high and flags[(low <= gammas) & (gammas <= high)].all():
         return f"from gamma = {low:.4g} to {high:.4g}"
@@ -320,7 +320,7 @@ def compare_models(
             for sentence in notes + caveats.about_counted(sample, found, units):
                 concerned.setdefault(sentence, []).append(show(name))
             bar.update()
-        warnings += [f"{', '.join(names)}: {sentence}" for sentence, names in concerned.items()]
+        warnings += caveats.with_names(concerned)
         for (a, first), (b, second) in itertools.combinations(models.items(), 2):
             differ = metrics[a]._differs(metrics[b])[live]
             difference, notes = _difference(first, second, differ, units, metric._link)

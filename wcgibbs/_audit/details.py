@@ -123,10 +123,15 @@ def _row_blocks(report: AuditRecord, digits: int) -> list[str | Table]:
     if not (heaviest := _rows_that_stand_out(report)):
         return []
     rows = [[str(x.row), f"{x.loss:.{digits}g}", f"{x.worst_share:.3%}"] for x in heaviest]
+    title = (
+        f"The worst case at gamma = {report.gamma:.4g} weights these most. Rows count from 0. "
+        "Check them for wrong labels."
+    )
+    if report._loss_title == "influence":
+        title += f" Influence is how fast the {show(report.metric)} worsens as a row gains weight."
     return [
         Heading("The most harmful rows"),
-        f"The worst case at gamma = {report.gamma:.4g} weights these most. Rows count from 0. "
-        "Check them for wrong labels.",
+        title,
         Table(["row", report._loss_title, "worst-case share"], rows, ">>>"),
     ]
 

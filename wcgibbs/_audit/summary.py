@@ -150,7 +150,7 @@ def _certificate_against_limit(report: AuditRecord) -> list[str]:
             "The sample cannot certify that the population is within the limit, even unshifted."
         ]
     side = "above" if report.higher_is_better else "under"
-    reach = f"below gamma = {formats.bound_text(gamma, 4, lower=True)}"
+    reach = f"in any shift smaller than gamma = {formats.bound_text(gamma, 4, lower=True)}"
     return [
         f"With {certificate.level:.0%} confidence, the population is certified to stay {side} the "
         f"limit {'at every gamma' if math.isinf(gamma) else reach}."
@@ -222,12 +222,13 @@ def _next_steps(report: AuditRecord, standing: Standing) -> list[str]:
         )
     else:
         steps.append("The data as a whole needs no action. Audit again when it changes.")
-    if narrow := narrow_slices(report):
-        past = report.limit is not None and _reaches(report, narrow[0].mean)
+    missing = [x for x in report.slices if report.limit is not None and _reaches(report, x.mean)]
+    for worst in (narrow_slices(report) or missing)[:1]:
         steps.append(
-            f"Look at the rows where {narrow[0].description}"
-            f"{', which alone miss the limit' if past else ''}. Read their errors, add training "
-            f"data like them, and watch whether their share grows from {narrow[0].share:.1%}."
+            f'Look at the rows of the slice "{worst.description}"'
+            f"{', which alone misses the limit' if worst in missing else ''}. Read their errors, "
+            f"add training data like them, and watch whether their share grows from "
+            f"{worst.share:.1%}."
         )
     if not report.shift_in:
         steps.append(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from wcgibbs import balls, metrics
+from wcgibbs._audit import caveats, formats, yardstick
 from wcgibbs._audit.arguments import as_report_gammas
 from wcgibbs._audit.audit import audit
 from wcgibbs._audit.comparison import ModelComparison, compare_models
@@ -24,7 +25,7 @@ from wcgibbs._cli.inputs import FileInputs
 from wcgibbs._cli.paths import short_name
 from wcgibbs._generalization.attribution import attribute_gap
 from wcgibbs._inputs.labels import show
-from wcgibbs._report.blocks import FIGURES, Heading, Item, Report, Table, figures_of
+from wcgibbs._report.blocks import FIGURES, Heading, Report, Table, Verdict, figures_of
 from wcgibbs.metrics._ratios import Mean
 
 _LOSS_NAMES = {
@@ -151,14 +152,28 @@ class _AuditedModels(Report):
         return json.dumps(json.loads(self.comparison.to_json()) | {"audits": audits})
 
     def _blocks(self) -> list[str | Table]:
-        ranking, *blocks = self.comparison._blocks()
-        verdicts = []
+        ranking, *blocks = dataclasses.replace(self.comparison, warnings=[])._blocks()
+        given_above, verdicts = (FIGURES, yardstick.explanation(self.comparison.ball)), []
         for name, report in self.audits.items():
-            own = [block for block in report._blocks() if block != FIGURES]
-            blocks += [Heading(f"Audit of {show(name)}"), *own]
-            if report.limit is not None:
-                verdicts.append(Item(f"{show(name)}. {own[0]}"))
-        return [ranking, *verdicts, *blocks]
+            verdict, *own = dataclasses.replace(report, warnings=[])._blocks()
+            blocks += [Heading(f"Audit of {show(name)}"), verdict]
+            blocks += [
+                Heading(f"{show(name)}: {block}") if isinstance(block, Heading) else block
+                for block in own
+                if block not in given_above
+            ]
+            if report.limit is not None and isinstance(verdict, Verdict):
+                verdicts.append(Verdict(f"{show(name)}. {verdict}", verdict.tone))
+        return [ranking, *verdicts, *blocks, *formats.caveat_blocks(self._warnings())]
+
+    def _warnings(self) -> list[str]:
+        """Each warning once, after the names of the models that it is about."""
+        concerned: dict[str, list[str]] = {}
+        for name, report in self.audits.items():
+            for sentence in report.warnings:
+                if sentence not in self.comparison.warnings:
+                    concerned.setdefault(sentence, []).append(show(name))
+        return list(dict.fromkeys(self.comparison.warnings + caveats.with_names(concerned)))
 
 
 @figures_of.register

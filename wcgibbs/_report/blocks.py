@@ -45,6 +45,7 @@ th { border-bottom-color: #555; vertical-align: bottom; }
 """
 # This content security policy keeps the page from fetching anything or running any script.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+Tone = Literal["good", "doubtful", "bad", "plain"]
 
 
 class Table(NamedTuple):
@@ -66,11 +67,9 @@ class Item(str):
 class Verdict(str):
     """A report's answer, which a page shows in the colour of its `tone`."""
 
-    tone: str
+    tone: Tone
 
-    def __new__(
-        cls, text: str, tone: Literal["good", "doubtful", "bad", "plain"] = "plain"
-    ) -> Self:
+    def __new__(cls, text: str, tone: Tone = "plain") -> Self:
         verdict = super().__new__(cls, text)
         verdict.tone = tone
         return verdict
