@@ -20,6 +20,7 @@ from wcgibbs import train
 TASK = hidden_minority(0)
 X, Y, GROUPS = TASK.training
 START, SGD, LBFGS = np.linspace(1, -0.3, 6), optax.sgd(1.0), optax.lbfgs()
+PLAIN = LogisticRegression(C=1e6).fit(X, Y)
 
 
 def log_loss(params, point):
@@ -44,6 +45,10 @@ def kl(gamma, weights=None):
     )
 
 
+def mean_loss(params):
+    return by_hand(params, X, Y, lambda losses: np.full(len(losses), 1 / len(losses)))[0]
+
+
 def worst_error(params):
     features, labels, groups = TASK.test
     wrong = (features @ params[:-1] + params[-1] > 0) != labels
@@ -52,11 +57,8 @@ def worst_error(params):
 
 def recovered(params):
     """The share of the gain in worst-group error that reweighting the true groups makes."""
-    plain, reweighted = (
-        worst_error(np.append(model.coef_, model.intercept_))
-        for weights in (None, len(Y) / np.bincount(GROUPS)[GROUPS])
-        for model in [LogisticRegression(C=1e6).fit(X, Y, weights)]
-    )
+    oracle = LogisticRegression(C=1e6).fit(X, Y, len(Y) / np.bincount(GROUPS)[GROUPS])
+    plain, reweighted = (worst_error(np.append(m.coef_, m.intercept_)) for m in (PLAIN, oracle))
     return (plain - worst_error(np.asarray(params))) / (plain - reweighted)
 
 
@@ -85,12 +87,14 @@ def test_minibatches_find_a_minority_that_nobody_named():
         options = {"gamma": gamma, "steps": 2000, "batch_size": 64, "shift_in": X}
         return train.fit(log_loss, np.zeros(6), (X, Y), adam, **options)
 
-    found = jax.device_get(jax.vmap(run)(np.array([0, 0.3, 1])).check())
-    assert recovered(found.params[-1]) > 0.7 and not found.collapsed.any()
+    found = jax.device_get(jax.vmap(run)(np.array([0, 0.3, 1, np.inf])).check())
+    assert recovered(found.params[2]) > 0.7 and not found.collapsed.any()
+    # The widest ball rests on one row. Fitting that row must not pass for a low risk.
+    assert found.history[3, -100:].mean() > 0.95 * mean_loss(found.params[3])
     risk, gradient = by_hand(found.params[1], X, Y, kl(0.3))
     close(found.history[1, -1], risk, 1e-3)
     close(gradient, np.zeros(6), 0, 0.01)
-    close(found.params[0, :-1], LogisticRegression(C=1e6).fit(X, Y).coef_[0], 0, 0.03)
+    close(found.params[0, :-1], PLAIN.coef_[0], 0, 0.03)
 
 
 @pytest.mark.exhaustive
@@ -107,6 +111,8 @@ def test_a_line_search_reaches_the_model_that_is_best_for_its_own_shift_and_resu
     close(by_hand(last, X, Y, kl(0.5))[1], np.zeros(6), 0, 1e-3)
     # The held-out rows took their own features, since `shift_in` is an array of the data.
     close(found.validation_history[-1], by_hand(last, *held_out, kl(0.5))[0], 1e-4)
+    widest = run(np.inf).check()
+    assert widest.history.min() >= mean_loss(np.append(PLAIN.coef_, PLAIN.intercept_))
 
 
 @pytest.mark.exhaustive

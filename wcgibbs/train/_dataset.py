@@ -34,7 +34,7 @@ from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs._worst_case.risks import group_worst_case_risk, worst_case_risk
 from wcgibbs.balls import Ball
 from wcgibbs.train._regression import Regression, as_regression
-from wcgibbs.train._resampling import trusted_worst_case
+from wcgibbs.train._resampling import trusted_worst_case, worse_of
 
 _FEW_GROUPS = 2**16
 _EVEN_DRAWS = 2**20  # Up to this many rows, `randint` is uniform to within 1 part in 4,096.
@@ -103,7 +103,8 @@ class Dataset:
         predicted = self.regression.predict(self.regression.slopes(losses, weights))
         atoms = Atoms(predicted, None if self.weights is None else safe_log(self.weights))
         worst = trusted_worst_case(atoms, self.gamma, self.ball)
-        return nan_unless(jnp.isfinite(worst.risk), worst.measure.weights).astype(losses.dtype)
+        shifted = worse_of(worst.measure.weights, weights / weights.sum(), losses)
+        return nan_unless(jnp.isfinite(worst.risk), shifted).astype(losses.dtype)
 
     def mean(self, losses: Array, weights: Array) -> Array:
         """The mean under `weights` that add up to 1. Only a row that is ignored may hold NaN."""

@@ -200,6 +200,16 @@ def constant_worst_case(atoms: Atoms, gamma: Array, ball: Ball | None) -> WorstC
     return dataclasses.replace(lax.stop_gradient(worst), risk=worst.risk)
 
 
+def worse_of(shifted: Array, reference: Array, losses: Array) -> Array:
+    """The `shifted` weights, unless the real `losses` have a larger mean under the reference.
+
+    If the worst case of predicted losses rests on a few rows, a model can fit just those. The
+    reference is in the ball too, and keeps the risk from falling below the mean loss.
+    """
+    rise = jnp.where(shifted == reference, 0, (shifted - reference) * losses).sum()
+    return jnp.where(rise < 0, reference, shifted)
+
+
 @jax.jit
 def refreshed(atoms: Atoms, gamma: Array, ball: Ball, real: Array | None = None) -> ResamplerState:
     """Solves the whole dataset's worst case, and prepares the law that batches are drawn from.
@@ -210,15 +220,17 @@ def refreshed(atoms: Atoms, gamma: Array, ball: Ball, real: Array | None = None)
     worst = constant_worst_case(atoms, gamma, ball)
     atoms = lax.stop_gradient(atoms).with_mask_in_weights()
     log_chances, ratios = worst.measure.log_weights, None
+    reference, tilted = jnp.exp(atoms.log_shares()), jnp.exp(log_chances)
+    if real is not None:
+        tilted = worse_of(tilted, reference, real)
     if real is not None or not ball._is_tilt:
-        reference, tilted = jnp.exp(atoms.log_shares()), jnp.exp(log_chances)
         losses = jnp.where((reference > 0) | (tilted > 0), atoms.losses, atoms.extremes()[1])
         chances = _chances(losses, reference, tilted)
         ratios = jnp.stack([reference, tilted], 1) / jnp.where(chances == 0, 1, chances)[:, None]
         log_chances = safe_log(chances)
     losses, risk, cumulative = atoms.losses, worst.risk, distribution_function(log_chances)
     if real is not None:
-        losses, weights = lax.stop_gradient(real), worst.measure.weights.astype(real.dtype)
+        losses, weights = lax.stop_gradient(real), tilted.astype(real.dtype)
         risk = nan_unless(jnp.isfinite(risk), jnp.where(weights == 0, 0, weights * losses).sum())
     return ResamplerState(losses, cumulative, risk, worst.beta, worst.status, ratios)
 
