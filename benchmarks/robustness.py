@@ -1,14 +1,14 @@
-"""What robust training is worth: four balls beside three plain baselines, on `shifts.py`'s tasks.
+"""What robust training is worth: the balls beside plain baselines, on `shifts.py`'s tasks.
 
-Every method trains the same network for as long. For each seed, a ball's radius is the one with
+Every method trains a task's model for as long. For each seed, a ball's radius is the one with
 the least worst-group error on the validation rows. Test rows are used only for the scores.
 """
 
 import functools
-from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,22 +21,36 @@ from benchmarks.harness import Record
 from benchmarks.shifts import GROUPS, TASKS, Examples, Task
 
 _WIDTH, _BATCH, _RATE, _DECAY = 32, 64, 0.01, 0.1
-_ROWS, _FEATURES = 2400, 128  # The most that any task has.
-_BALLS: dict[str, tuple[wg.balls.Ball, list[float]]] = {
-    "group ball": (wg.balls.KL(), [0.03, 0.1, 0.3, 1, 3]),
-    "CVaR": (wg.balls.CVaR(), list(-np.log([0.9, 0.7, 0.4, 0.1, 0.03]))),
-    "chi-square": (wg.balls.ChiSquare(), [0.03, 0.2, 1, 5, 25]),
-    "KL": (wg.balls.KL(), [0.01, 0.1, 0.3, 1, 3]),
-}
-_BASELINES = "plain", "temperature scaling", "group reweighting"
+_ROWS, _FEATURES = 2400, 128  # The most that any task for the network has.
 SCORES = "worst-group error", "mean error", "worst-group log-loss", "mean log-loss"
+
+
+class Method(NamedTuple):
+    shifts: str  # What may shift: "rows", "groups" or "features".
+    radii: Sequence[float] = (0,)
+    balanced: str | None = None  # The field of `Examples` whose values get equal total weights.
+    ball: type[wg.balls.Ball] = wg.balls.KL
+
+
+_RADII = 0.03, 0.1, 0.3, 1, 3
+METHODS = {
+    "plain": Method("rows"),
+    "temperature scaling": Method("rows"),
+    "label balancing": Method("rows", balanced="labels"),
+    "group reweighting": Method("rows", balanced="groups"),
+    "group ball": Method("groups", _RADII),
+    "shift_in": Method("features", _RADII),
+    "shift_in, labels balanced": Method("features", _RADII, "labels"),
+    "CVaR": Method("rows", tuple(-np.log([0.9, 0.7, 0.4, 0.1, 0.03])), ball=wg.balls.CVaR),
+    "chi-square": Method("rows", (0.03, 0.2, 1, 5, 25), ball=wg.balls.ChiSquare),
+    "KL": Method("rows", (0.01, 0.1, 0.3, 1, 3)),
+}
 
 
 def _logits(layers: list[Any], features: Any) -> Any:
     """Of JAX or NumPy arrays, with or without the features' padding."""
-    inner, bias, outer, intercept = layers
-    hidden = features @ inner[: features.shape[-1]] + bias
-    return (hidden * (hidden > 0)) @ outer + intercept
+    outputs = features @ layers[0][: features.shape[-1]] + layers[1]
+    return outputs if len(layers) == 2 else (outputs * (outputs > 0)) @ layers[2] + layers[3]
 
 
 def _log_loss(layers: list[Array], point: tuple[Array, Array]) -> Array:
@@ -44,36 +58,35 @@ def _log_loss(layers: list[Array], point: tuple[Array, Array]) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _train(steps: int, grouped: bool, ball: wg.balls.Ball, lanes: list[Any]) -> wg.train.Fit:
+def _train(steps: int, shifts: str, ball: wg.balls.Ball, lanes: list[Any]) -> wg.train.Fit:
     optimizer = optax.adamw(optax.cosine_decay_schedule(_RATE, steps), weight_decay=_DECAY)
 
     def run(layers: list[Array], rows: Examples, weights: Array, gamma: Array, seed: Array) -> Any:
-        options: dict[str, Any] = {"groups": rows.groups, "num_groups": GROUPS} if grouped else {}
-        options |= {"steps": steps, "batch_size": _BATCH, "key": jax.random.key(seed)}
-        return wg.train.fit(
-            _log_loss,
-            layers,
-            rows[:2],
-            optimizer,
-            gamma=gamma,
-            ball=ball,
-            weights=weights,
-            **options,
-        )
+        options: dict[str, Any] = {"steps": steps, "batch_size": _BATCH, "weights": weights}
+        options |= {"gamma": gamma, "ball": ball, "key": jax.random.key(seed)}
+        if shifts == "groups":
+            options |= {"groups": rows.groups, "num_groups": GROUPS}
+        if shifts == "features":
+            options["shift_in"] = rows.features
+        return wg.train.fit(_log_loss, layers, rows[:2], optimizer, **options)
 
     return jax.vmap(run)(*lanes)
 
 
-def _lane(task: Task, seed: int, gamma: float, balanced: bool) -> list[Any]:
-    """One run's arguments, padded with zeros so that all the tasks share their compilations."""
+def _lane(task: Task, seed: int, gamma: float, balanced: str | None) -> list[Any]:
+    """One run's arguments. A network's are padded, so that its tasks share their compilations."""
     rng, (features, labels, groups) = np.random.default_rng(seed), task.training
-    size = features.shape[1]
+    size, weights = features.shape[1], np.ones(len(labels))
+    if balanced:
+        codes = getattr(task.training, balanced).astype(int)
+        weights = 1 / np.bincount(codes)[codes]
+    if task.linear:
+        return [[np.zeros(size), np.zeros(())], task.training, weights, float(gamma), seed]
     inner = _padded(rng.normal(0, size**-0.5, (size, _WIDTH)), _FEATURES, _WIDTH)
     layers = [inner, np.zeros(_WIDTH), rng.normal(0, _WIDTH**-0.5, _WIDTH), np.zeros(())]
     rows = Examples(
         _padded(features, _ROWS, _FEATURES), _padded(labels, _ROWS), _padded(groups, _ROWS)
     )
-    weights = 1 / np.bincount(groups)[groups] if balanced else np.ones(len(groups))
     return [layers, rows, _padded(weights, _ROWS), float(gamma), seed]
 
 
@@ -104,46 +117,45 @@ def _judge(task: Task, candidates: list[Any], scaled: bool) -> tuple[int, list[f
     return chosen, _scores(logits, task.test, task.mix)
 
 
-def _method(tasks: list[Task], steps: int, method: str) -> dict[str, np.ndarray]:
-    """One ball's results. Those of KL bring the baselines, as more lanes with a radius of 0."""
-    ball, radii = _BALLS[method]
-    choices, balanced = {method: list(range(len(radii)))}, len(radii) + 1
-    if method == "KL":
-        choices |= dict(zip(_BASELINES, ([len(radii)], [len(radii)], [balanced]), strict=True))
-        radii = [*radii, 0, 0]
-    lanes = [
-        _lane(task, seed, gamma, i == balanced)
-        for seed, task in enumerate(tasks)
-        for i, gamma in enumerate(radii)
-    ]
+def _together(tasks: list[Task], steps: int, names: list[str]) -> dict[str, np.ndarray]:
+    """The results of methods that differ only in radii and weights, as lanes of one `vmap`."""
+    settings = [(gamma, METHODS[name].balanced) for name in names for gamma in METHODS[name].radii]
+    settings, first = list(dict.fromkeys(settings)), METHODS[names[0]]
+    lanes = [_lane(task, seed, *setting) for seed, task in enumerate(tasks) for setting in settings]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *lanes)
-    params = jax.device_get(_train(steps, method == "group ball", ball, stacked).check().params)
+    found = jax.device_get(_train(steps, first.shifts, first.ball(), stacked).check())
 
     def result(name: str, seed: int) -> list[float]:
-        candidates = [[leaf[seed * len(radii) + i] for leaf in params] for i in choices[name]]
+        _, radii, balanced, _ = METHODS[name]
+        own = [seed * len(settings) + settings.index((gamma, balanced)) for gamma in radii]
+        candidates = [[leaf[lane] for leaf in found.params] for lane in own]
         chosen, scores = _judge(tasks[seed], candidates, name == "temperature scaling")
-        return [*scores, radii[choices[name][chosen]]]
+        return [*scores, radii[chosen], found.collapsed[own[chosen]]]
 
-    return {name: np.array([result(name, seed) for seed in range(len(tasks))]) for name in choices}
+    return {name: np.array([result(name, seed) for seed in range(len(tasks))]) for name in names}
 
 
 def study(
-    name: str, seeds: int = 5, steps: int = 1500, balls: Iterable[str] = _BALLS
+    name: str, seeds: int = 5, steps: int = 1500, methods: Collection[str] = METHODS
 ) -> dict[str, np.ndarray]:
-    """For each method, a row a seed: its `SCORES`, and then its radius."""
-    tasks = [TASKS[name](seed) for seed in range(seeds)]
+    """For each method, a row a seed: its `SCORES`, its radius, and whether it collapsed."""
+    tasks, programs = [TASKS[name](seed) for seed in range(seeds)], defaultdict(list)
+    for method in methods:
+        programs[METHODS[method].shifts, METHODS[method].ball].append(method)
     with ThreadPoolExecutor() as threads:  # Most of the time is compilation, which then overlaps.
-        found = ChainMap(*threads.map(functools.partial(_method, tasks, steps), balls))
-    return {method: found[method] for method in (*_BASELINES, *balls)}
+        run = functools.partial(_together, tasks, steps)
+        found = ChainMap(*threads.map(run, programs.values()))
+    return {method: found[method] for method in methods}
 
 
 def worth(quick: bool) -> Iterator[Record]:
     """Each score's mean and standard deviation over the seeds, and the median radius."""
     for name in list(TASKS)[: 1 if quick else None]:
         size = len(TASKS[name](0).training.labels)
-        found = study(name, 2, 200, ["group ball", "KL"]) if quick else study(name)
+        found = study(name, 2, 200, ["group ball", "shift_in"]) if quick else study(name)
         for method, table in found.items():
             extra: dict[str, float] = {}
-            for score, values in zip(SCORES, table.T[:-1], strict=True):
+            for score, values in zip(SCORES, table.T[:-2], strict=True):
                 extra |= {score: values.mean(), f"{score} sd": values.std(ddof=1)}
-            yield Record(name, method, size, extra={**extra, "gamma": np.median(table[:, -1])})
+            extra |= {"gamma": np.median(table[:, -2]), "collapsed": table[:, -1].sum()}
+            yield Record(name, method, size, extra=extra)

@@ -151,6 +151,9 @@ def hidden_minority(seed: int) -> Task:
 
 
 TASKS: dict[str, Callable[[int], Task]] = {
+    "hidden minority": hidden_minority,
+    "travel": travel,
+    "election": election,
     "coloured digits": coloured_digits,
     "free care": free_care,
     "long marriages": long_marriages,
