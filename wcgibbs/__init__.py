@@ -5,6 +5,7 @@ from wcgibbs import _cli
 # Importing the package loads all of it, since loading a `jax.export` file needs every pytree
 # registered. Only the command is spared: it imports what it uses, so `--help` waits for no JAX.
 if not _cli.is_starting():
+    from wcgibbs import _continuous as _continuous  # Registers methods for continuous laws.
     from wcgibbs import balls, bounds, metrics, plot, train
     from wcgibbs._audit.audit import audit
     from wcgibbs._audit.certificate import CertifiedCurve
@@ -28,8 +29,11 @@ if not _cli.is_starting():
     from wcgibbs._gibbs.saddle import SaddlePoint, saddle_point
     from wcgibbs._gibbs.smc import GibbsSample, gibbs_smc
     from wcgibbs._measures.algebra import align, mixture, product, type_of
+    from wcgibbs._measures.density import Density
     from wcgibbs._measures.divergences import entropy, jeffreys, jensen_shannon, kl, total_variation
+    from wcgibbs._measures.gaussian import Gaussian
     from wcgibbs._measures.measure import Measure
+    from wcgibbs._measures.quadratic import Quadratic
     from wcgibbs._measures.resolution import quadrature_error
     from wcgibbs._measures.transport import wasserstein
     from wcgibbs._worst_case.projection import Projection, project
@@ -42,6 +46,8 @@ if not _cli.is_starting():
     )
     from wcgibbs._worst_case.solutions import (
         RiskCurve,
+        SampledRiskCurve,
+        SampledWorstCase,
         WorstCase,
         breaking_gamma,
         risk_curve,
@@ -57,9 +63,11 @@ __all__ = [
     "CertifiedCurve",
     "ColumnShift",
     "ColumnSummary",
+    "Density",
     "ExpectedGap",
     "GapAttribution",
     "GapDecomposition",
+    "Gaussian",
     "GibbsGap",
     "GibbsSample",
     "Group",
@@ -68,9 +76,12 @@ __all__ = [
     "Measure",
     "ModelComparison",
     "Projection",
+    "Quadratic",
     "RiskCurve",
     "Row",
     "SaddlePoint",
+    "SampledRiskCurve",
+    "SampledWorstCase",
     "ShiftAudit",
     "Slice",
     "Status",

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wcgibbs._backend.derivative import with_derivative
+
 Codes = TypeVar("Codes", jax.Array, np.ndarray, int)
 
 
@@ -41,6 +43,10 @@ class Status(enum.IntEnum):
     """Training ended far worse than it began."""
     INACCURATE = 8
     """The result failed a check of accuracy. It is kept if it could be computed."""
+    NOT_INTEGRABLE = 9
+    """A tilt of a continuous law has no finite integral. A worst-case risk is then inf."""
+    NOT_POSITIVE_DEFINITE = 10
+    """A Gaussian's covariance is not symmetric and positive definite."""
 
     @classmethod
     def _missing_(cls, value: object) -> "Status | None":
@@ -60,6 +66,10 @@ _ADVICE = {
     "reference, the even mixture",
     Status.DIVERGED: "the objective grew instead of falling: lower the learning rate",
     Status.INACCURATE: "the answer failed its check of accuracy: use float64",
+    Status.NOT_INTEGRABLE: "the tilt has no finite integral, since the loss outgrows the "
+    "log-density: use a higher temperature (beta or lam), or bound the loss",
+    Status.NOT_POSITIVE_DEFINITE: "a covariance is not symmetric and positive definite: build it "
+    "as root @ root.T, add to its diagonal, or use float64",
 }
 _LANES_SHOWN = 10
 
@@ -70,6 +80,11 @@ def first_status(*cases: tuple[jax.Array, Status | jax.Array]) -> jax.Array:
     for condition, value in reversed(cases):
         status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
     return status
+
+
+def failure(status: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The case of `first_status` that passes on any status but `CONVERGED`."""
+    return status != Status.CONVERGED, status
 
 
 def is_answer(status: Codes) -> Codes:
@@ -83,6 +98,12 @@ def nan_unless(valid: jax.Array | bool, value: jax.Array) -> jax.Array:
     It multiplies, so that the gradient is NaN too. `jnp.where` would leave a plausible 0.
     """
     return value * jnp.where(valid, 1, jnp.nan).astype(value.dtype)
+
+
+def inf_where(infinite: jax.Array, value: jax.Array) -> jax.Array:
+    """Returns inf if `infinite`, or else `value`. A derivative of NaN stays NaN in either mode."""
+    shown = jnp.where(infinite, jnp.inf, jax.lax.stop_gradient(value))
+    return with_derivative(lambda _, __, tangent: tangent, shown, value)
 
 
 class Checked:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import jax
@@ -18,6 +19,8 @@ from wcgibbs._core.status import Checked, Status, first_status, nan_unless
 from wcgibbs._generalization.support import on_common_support
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar, float_dtype
 from wcgibbs._inputs.parameters import as_gamma
+from wcgibbs._measures.dispatch import dispatched
+from wcgibbs._measures.gaussian import Gaussian
 from wcgibbs._measures.measure import (
     Loss,
     Measure,
@@ -94,14 +97,15 @@ class ExpectedGap(Checked):
         return _ADVICE
 
 
+@dispatched
 def decompose_gap(
-    p1: Measure,
-    p2: Measure,
+    p1: Measure | Gaussian,
+    p2: Measure | Gaussian,
     loss: Annotated[Loss | tuple[ArrayLike, ...], "n"],
     *,
     gamma: Annotated[ArrayLike, ""] | None = None,
     beta: Annotated[ArrayLike, ""] | None = None,
-    reference: Measure | None = None,
+    reference: Measure | Gaussian | None = None,
 ) -> GapDecomposition:
     r"""A difference of risks as divergences to the worst case $q$ around a reference $r$.
 
@@ -109,7 +113,9 @@ def decompose_gap(
     \mathrm{KL}(p_2 \,\|\, q) - \mathrm{KL}(p_1 \,\|\, q)
     - \mathrm{KL}(p_2 \,\|\, r) + \mathrm{KL}(p_1 \,\|\, r) \big)$$
 
-    This is Theorem 4.2 of Zou et al.
+    This is Theorem 4.2 of Zou et al. The measures may all be `Gaussian`, if the loss is a
+    `Quadratic`. The default reference is then the Gaussian with the even mixture's mean and
+    covariance.
 
     Args:
         p1: A probability measure, such as the test data.
@@ -193,14 +199,20 @@ def expected_gap(
 
 
 def _arguments(
-    p1: Measure, p2: Measure, reference: Measure | None, gamma: Any, beta: Any
+    p1: Measure, p2: Measure, reference: Any, gamma: Any, beta: Any
 ) -> tuple[list[Measure], Array | None, Array | None]:
+    measures = [p1, p2] if reference is None else [p1, p2, as_measure(reference, "reference")]
+    return measures, *as_gamma_or_beta(gamma, beta, lambda: may_be_heavy(measures[-1]))
+
+
+def as_gamma_or_beta(
+    gamma: Any, beta: Any, may_be_negative: Callable[[], bool] = lambda: False
+) -> tuple[Array | None, Array | None]:
     if (gamma is None) == (beta is None):
         raise ValueError(f"give exactly one of gamma and beta; got gamma={gamma} and beta={beta}")
-    measures = [p1, p2] if reference is None else [p1, p2, as_measure(reference, "reference")]
     if gamma is None:
-        return measures, None, to_device(as_scalar(beta, "beta"))
-    return measures, to_device(as_gamma(gamma, lambda: may_be_heavy(measures[-1]))), None
+        return None, to_device(as_scalar(beta, "beta"))
+    return to_device(as_gamma(gamma, may_be_negative)), None
 
 
 @jax.jit(static_argnums=5)
@@ -241,17 +253,13 @@ def _decompose(
         (status != Status.CONVERGED, status),
     )
     terms = [kl(p, base, rounding) for base in (worst, reference) for p in (p1, p2)]
-    # Where there is no total, its infinite factors must stay out of the product: even a zero
-    # cotangent, from a lane that is not being differentiated, would come back as NaN.
-    regular = status == Status.CONVERGED
-    factor, *safe = (jnp.where(regular, x, 0) for x in (beta, *terms))
-    total = jnp.where(regular, factor * ((safe[1] - safe[3]) - (safe[0] - safe[2])), gap + jnp.nan)
+    total = total_of(terms, beta, gap, status)
     size = sum(map(abs, terms)) + integrate(p1, abs(worst)) + integrate(p2, abs(worst))
     parts = GapDecomposition(
         gap,
         total,
         beta,
-        _checked_status(status, total - gap, spread),
+        checked_status(status, total - gap, spread),
         p1_to_worst=terms[0],
         p2_to_worst=terms[1],
         p1_to_reference=terms[2],
@@ -259,6 +267,15 @@ def _decompose(
         rounding_error=lax.stop_gradient(jnp.finfo(dtype).eps * abs(beta) * size),
     )
     return parts, spread
+
+
+def total_of(terms: list[Array], beta: Array, gap: Array, status: Array) -> Array:
+    """The gap from the four terms, which are in the order of `GapDecomposition`'s fields."""
+    # Where there is no total, its infinite factors must stay out of the product: even a zero
+    # cotangent, from a lane that is not being differentiated, would come back as NaN.
+    regular = status == Status.CONVERGED
+    factor, *safe = (jnp.where(regular, x, 0) for x in (beta, *terms))
+    return jnp.where(regular, factor * ((safe[1] - safe[3]) - (safe[0] - safe[2])), gap + jnp.nan)
 
 
 def _difference(log_p1: Array, log_p2: Array, losses: Array) -> tuple[Array, Array]:
@@ -280,7 +297,7 @@ def _difference(log_p1: Array, log_p2: Array, losses: Array) -> tuple[Array, Arr
     return gap, lax.stop_gradient(spread)
 
 
-def _checked_status(status: Array, error: Array, spread: Array) -> Array:
+def checked_status(status: Array, error: Array, spread: Array) -> Array:
     """The status, once `total` has been checked against the direct gap."""
     missed = ~jnp.isfinite(error) | ((spread > 0) & (abs(error) > _TOLERANCE * spread))
     return first_status((status != Status.CONVERGED, status), (missed, Status.INACCURATE))
@@ -298,4 +315,4 @@ def _average(log_posterior: Array, table: Array, *shared: Any) -> ExpectedGap:
     gap, total, spread = (integrate(log_posterior, x) for x in (each.gap, each.total, spreads))
     highest = jnp.where(each.status == Status.INACCURATE, 0, each.status).max()
     status = jnp.where(jnp.isnan(log_posterior).any(), int(Status.NONFINITE), highest)
-    return ExpectedGap(gap, total, _checked_status(status, total - gap, spread), by_model)
+    return ExpectedGap(gap, total, checked_status(status, total - gap, spread), by_model)

@@ -149,6 +149,10 @@ def _estimate(datasets: Datasets, algorithm: Algorithm, work: int) -> Informatio
         return _weighted_sums(block, [x * x for x in influences])[1:]
 
     stderrs = jnp.sqrt(lax.stop_gradient(datasets.reduce(squares, work)) / (size - 1))
-    undersampled = (plug_in > _NEAR_CAP * math.log(size)) | (left_out - plug_in > _WIDE_BRACKET)
     means = jnp.stack([statistic, mutual, jnp.maximum(both - mutual, 0)])
-    return Information(means, stderrs, undersampled, log_law[0])
+    return Information(means, stderrs, is_undersampled(plug_in, left_out, size), log_law[0])
+
+
+def is_undersampled(plug_in: Array, left_out: Array, size: int) -> Array:
+    """Whether `size` datasets are too few, judging by their two estimates of I."""
+    return (plug_in > _NEAR_CAP * math.log(size)) | (left_out - plug_in > _WIDE_BRACKET)

@@ -23,6 +23,9 @@ from wcgibbs._generalization.information import Information, Posteriors, informa
 from wcgibbs._gibbs import halves
 from wcgibbs._gibbs.posterior import rule_is_too_coarse
 from wcgibbs._inputs.arrays import ArrayLike, Key, as_count, as_scalar
+from wcgibbs._measures.density import Density
+from wcgibbs._measures.dispatch import dispatched
+from wcgibbs._measures.gaussian import Gaussian
 from wcgibbs._measures.measure import Measure, as_measure, as_probability
 from wcgibbs._measures.tables import PairLoss, centre, loss_table, masked, matmul
 
@@ -45,12 +48,14 @@ class GibbsGap(Checked):
         mutual_information_stderr: Likewise for $I$.
         lautum_information_stderr: Likewise for $L$.
         undersampled: Whether too few datasets were sampled to tell $I$ from $L$. The estimate of
-            $I$ is then not to be trusted, though `gap` and the sum $I + L$ still are.
+            $I$ is then not to be trusted, though `gap` and the sum $I + L$ still are. If the prior
+            is a `Density`, $I$ and $L$ are then NaN, and the status refers to `gap` alone.
         lam: The temperature.
         n: The size of a dataset.
         status: A `Status`. `INACCURATE` means that the run is `undersampled`, that the identity
             above is off by more than 0.1% and six standard errors, or that the prior is a
-            quadrature rule with too few nodes for the posteriors.
+            quadrature rule with too few nodes for the posteriors. If the prior is a `Density`, it
+            means that the particles did not mix.
     """
 
     gap: Array
@@ -69,13 +74,16 @@ class GibbsGap(Checked):
             Status.INFEASIBLE: "give the prior some mass and the source mass 1, and use a "
             "positive lam",
             Status.INACCURATE: "if undersampled, raise num_datasets or lam; if the prior is a "
-            "quadrature rule, give it more nodes; if gap is not lam * (I + L), use float64",
+            "quadrature rule, give it more nodes; if it is a Density, give it more samples; if "
+            "gap is not lam * (I + L), use float64",
+            Status.MAX_STEPS: "the particles stopped moving: use more of them, or a larger lam",
         }
 
 
+@dispatched
 def gibbs_gap(
-    prior: Measure,
-    source: Measure,
+    prior: Measure | Gaussian | Density,
+    source: Measure | Gaussian,
     loss: Annotated[PairLoss, "m k"],
     n: int,
     lam: Annotated[ArrayLike, ""],
@@ -96,9 +104,14 @@ def gibbs_gap(
     the informations' bias. Either way it is differentiable in every array, and refuses more than
     1e11 terms in all.
 
+    A `Gaussian` prior has a closed form, if the source is a `Gaussian` and the loss a `Quadratic`
+    of the model and the point, joined in that order. A `Density` takes any loss function and either
+    kind of source: it needs `key` and `num_datasets`, and samples each posterior as `gibbs_smc`
+    does. See [Continuous measures](../continuous.md#the-gibbs-algorithms-gap).
+
     Args:
-        prior: A measure of any finite mass on `m` models.
-        source: The probability measure of one sample, on `k` points.
+        prior: A measure of any finite mass on `m` models, a `Gaussian` or a `Density`.
+        source: The probability measure of one sample, on `k` points, or a `Gaussian`.
         loss: A function `(model, point)`, or the table of its values.
         n: The size of a dataset, a static integer.
         lam: The positive temperature, which divides the mean loss.

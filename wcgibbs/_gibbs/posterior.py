@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +12,28 @@ from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.pytree import PyTree
 from wcgibbs._core.status import nan_unless
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar
-from wcgibbs._measures.measure import Loss, Measure, as_atoms, as_measure, reweighted
+from wcgibbs._measures.dispatch import dispatched
+from wcgibbs._measures.gaussian import Law
+from wcgibbs._measures.measure import Loss, as_atoms, as_measure, reweighted
 from wcgibbs._measures.resolution import MAX_UNRESOLVED, unresolved_share
 from wcgibbs._measures.rules import grid_shape, rule_of
 from wcgibbs._worst_case.tilts import tilted_log_weights
 
 
-def gibbs_posterior(
-    prior: Measure, risk: Annotated[Loss, "m"], lam: Annotated[ArrayLike, ""]
-) -> Measure:
+@dispatched
+def gibbs_posterior(prior: Law, risk: Annotated[Loss, "m"], lam: Annotated[ArrayLike, ""]) -> Law:
     r"""The prior $\pi$ tilted toward models of low risk $R$.
 
     $$Q(w) \propto \pi(w) \exp(-R(w) / \lambda)$$
 
     Args:
-        prior: A measure of any finite mass on `m` models.
+        prior: A measure of any finite mass on `m` models, or a `Gaussian`.
         risk: A function of one model, or the array of its values: the mean loss, not the sum. A
-            model of infinite risk gets no mass.
+            model of infinite risk gets no mass. A `Gaussian` needs a `Quadratic`.
         lam: The temperature. At 0 the mass goes to the minimisers, and at inf it is the prior's.
 
     Returns:
-        A probability measure on the prior's models.
+        A probability measure on the prior's models, or a `Gaussian` as from `tilt`.
 
     Examples:
         >>> import wcgibbs as wg
@@ -40,9 +41,9 @@ def gibbs_posterior(
         >>> print(wg.gibbs_posterior(prior, lambda w: abs(w - 1), 1.0).weights.round(3))
         [0.245 0.665 0.09 ]
     """
-    atoms = as_atoms(as_measure(prior, "prior"), risk, "risk")
-    lam = as_scalar(lam, "lam", at_least=0)
-    return reweighted(prior, log_posterior(atoms.log_masses(), atoms.losses, lam))
+    measure = as_measure(prior, "prior")
+    atoms, lam = as_atoms(measure, risk, "risk"), as_scalar(lam, "lam", at_least=0)
+    return cast(Law, reweighted(measure, log_posterior(atoms.log_masses(), atoms.losses, lam)))
 
 
 @jax.jit

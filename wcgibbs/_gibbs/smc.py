@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from wcgibbs._core.logspace import integrate, log_normalize, log_sum_exp
-from wcgibbs._core.pytree import Function, PyTree, pytree_dataclass, take
+from wcgibbs._core.pytree import Function, PyTree, pytree_dataclass
 from wcgibbs._core.status import Checked, Status, first_status, nan_unless
+from wcgibbs._gibbs.flat import checked_risk, flatten, tangent_only
 from wcgibbs._gibbs.moves import Target
 from wcgibbs._gibbs.tempering import temper
-from wcgibbs._inputs.arrays import (
-    ArrayLike,
-    Key,
-    PyTreeLike,
-    as_scalar,
-    float_dtype,
-    require_within,
-)
+from wcgibbs._inputs.arrays import ArrayLike, Key, PyTreeLike, as_scalar
 from wcgibbs._inputs.extras import import_extra
 from wcgibbs._measures.measure import Measure
-from wcgibbs._measures.points import as_points, entries_per_row, num_rows
+from wcgibbs._measures.points import as_particles
 
-_MAX_PRODUCTS = 2 * 10**11  # To form and factor the particles' covariance.
-_MAX_STDERR = 0.5  # Past this, too few ancestors are left to trust the estimate of the error.
+MAX_STDERR = 0.5  # Past this, too few ancestors are left to trust the estimate of the error.
 
 
 @pytree_dataclass
@@ -104,60 +96,23 @@ def gibbs_smc(
         1.0
     """
     import_extra("blackjax", "smc")
-    samples = as_points(prior_samples, "prior_samples")
-    dtypes = [leaf.dtype for leaf in jax.tree.leaves(samples)]
-    if num_rows(samples) < 2 or any(dtype not in (jnp.float32, jnp.float64) for dtype in dtypes):
-        raise ValueError(
-            "prior_samples must be at least two draws in float32 or float64; "
-            f"got {num_rows(samples)} of {dtypes}"
-        )
-    size = num_rows(samples)
-    dimension = entries_per_row(samples)
-    require_within(
-        dimension**2 * (size + dimension),
-        _MAX_PRODUCTS,
-        f"products for the covariance of {size:,} particles in {dimension:,} dimensions",
-        "sample fewer of the model's parameters, or use fewer particles",
-    )
+    samples = as_particles(prior_samples, "prior_samples")
     lam = as_scalar(lam, "lam", above=0)
     return _sample(Function(log_prior, "log_prior"), Function(risk, "risk"), key, samples, lam)
 
 
-@jax.jit(static_argnums=(0, 1))
-def _sample(
-    log_prior: Function, risk: Function, key: Array, samples: PyTree, lam: Array
+def sample_posterior(
+    log_prior: Callable[..., Any], risk: Callable[..., Any], key: Array, samples: PyTree, lam: Array
 ) -> GibbsSample:
-    dtype, first = float_dtype(*jax.tree.leaves(samples)), take(samples, 0)
-    widened = jax.tree.map(lambda leaf: leaf.astype(dtype), samples)
-    _, unravel_wide = ravel_pytree(take(widened, 0))
-    start = lax.stop_gradient(jax.vmap(lambda model: ravel_pytree(model)[0])(widened))
-    lam = lam.astype(dtype)
-
-    def unravel(vector: Array) -> PyTree:
-        return jax.tree.map(lambda x, like: x.astype(like.dtype), unravel_wide(vector), first)
-
-    def scalar(function: Function, name: str, vector: Array) -> Array:
-        value = jnp.asarray(function(unravel(vector)), dtype)
-        if value.shape:
-            raise ValueError(f"{name} must return a scalar for one model; got shape {value.shape}")
-        return value
-
-    def prior(vector: Array) -> Array:
-        return scalar(log_prior, "log_prior", vector)
-
-    def checked_risk(vector: Array) -> Array:
-        value = scalar(risk, "risk", vector)
-        return jnp.where(value == -jnp.inf, jnp.nan, value)
-
+    """`gibbs_smc` for checked arguments."""
+    flat = flatten(samples)
+    start, lam = flat.start, lam.astype(flat.start.dtype)
+    prior, risk = flat.scalar(log_prior, "log_prior"), checked_risk(flat.scalar(risk, "risk"))
     # Only the values of the run count; its derivatives come from the weights below.
-    run = lax.stop_gradient(temper(key, Target(prior, checked_risk, lax.stop_gradient(lam)), start))
+    run = temper(key, Target(flat.frozen(prior), flat.frozen(risk), lax.stop_gradient(lam)), start)
     positions = run.particles.positions
 
-    def tangent_only(log_density: Array) -> Array:
-        """Zero, with the derivative of `log_density`."""
-        return log_density - lax.stop_gradient(log_density)
-
-    risks = jax.vmap(checked_risk)(positions)
+    risks = jax.vmap(risk)(positions)
     energies = (risks - run.offset) / lam
     log_ratios = tangent_only(jax.vmap(prior)(positions)) - tangent_only(energies)
     log_weights = log_normalize(log_ratios)
@@ -168,12 +123,12 @@ def _sample(
     sound = jnp.isfinite(kl) & (lam > 0)
     stderr = jnp.sqrt(run.variance)
     return GibbsSample(
-        Measure(jax.vmap(unravel)(positions), nan_unless(sound, log_weights)),
+        Measure(jax.vmap(flat.unravel)(positions), nan_unless(sound, log_weights)),
         nan_unless(sound, without_offset - run.offset / lam),
         first_status(
             (~sound, Status.NONFINITE),
             (~run.finished, Status.MAX_STEPS),
-            (~run.mixed | ~(stderr <= _MAX_STDERR), Status.INACCURATE),
+            (~run.mixed | ~(stderr <= MAX_STDERR), Status.INACCURATE),
         ),
         run.rounds,
         nan_unless(sound, jnp.maximum(kl, 0)),
@@ -181,3 +136,6 @@ def _sample(
         lam,
         risks,
     )
+
+
+_sample = jax.jit(sample_posterior, static_argnums=(0, 1))

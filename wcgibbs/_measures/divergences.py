@@ -12,15 +12,18 @@ from wcgibbs._core import divergence
 from wcgibbs._core.logspace import integrate
 from wcgibbs._core.status import nan_unless
 from wcgibbs._measures.algebra import align, same_support
+from wcgibbs._measures.dispatch import dispatched
+from wcgibbs._measures.gaussian import Gaussian
 from wcgibbs._measures.measure import Measure, as_measure, common_log_weights, is_known_false
 from wcgibbs._measures.rules import are_overlapping_rules
 
 Divergence = Callable[[Array, Array], Array]
 
 
-def _between(formula: Divergence, p: Measure, q: Measure) -> Array:
+def _between(formula: Divergence, p: Measure | Gaussian, q: Measure | Gaussian) -> Array:
     """Aligns the two measures, and applies `formula` to their log-weights."""
-    same = same_support(as_measure(p, "p").points, as_measure(q, "q").points)
+    p, q = as_measure(p, "p"), as_measure(q, "q")
+    same = same_support(p.points, q.points)
     if same is True:
         return _apply(formula, *common_log_weights(p, q), None)
     comparable = ~are_overlapping_rules(p.points, q.points)
@@ -40,7 +43,8 @@ def _apply(formula: Divergence, log_p: Array, log_q: Array, comparable: Array | 
     return value if comparable is None else nan_unless(comparable, value)
 
 
-def kl(p: Measure, q: Measure) -> Annotated[Array, ""]:
+@dispatched
+def kl(p: Measure | Gaussian, q: Measure | Gaussian) -> Annotated[Array, ""]:
     r"""The Kullback-Leibler divergence, in nats.
 
     $$\mathrm{KL}(p \,\|\, q) = \sum_i p_i \log \frac{p_i}{q_i}$$
@@ -49,7 +53,7 @@ def kl(p: Measure, q: Measure) -> Annotated[Array, ""]:
     different quadrature rules, or gives NaN if they are traced.
 
     Args:
-        p: A measure of any finite mass.
+        p: A measure of any finite mass, or a `Gaussian`.
         q: Another, on points of the same kind.
 
     Returns:
@@ -65,13 +69,14 @@ def kl(p: Measure, q: Measure) -> Annotated[Array, ""]:
     return _between(divergence.kl, p, q)
 
 
-def jeffreys(p: Measure, q: Measure) -> Annotated[Array, ""]:
+@dispatched
+def jeffreys(p: Measure | Gaussian, q: Measure | Gaussian) -> Annotated[Array, ""]:
     r"""The symmetrised KL divergence.
 
     $$\mathrm{KL}(p \,\|\, q) + \mathrm{KL}(q \,\|\, p)$$
 
     Args:
-        p: A measure of any finite mass.
+        p: A measure of any finite mass, or a `Gaussian`.
         q: Another, matched as by `kl`.
 
     Returns:
@@ -128,15 +133,16 @@ def total_variation(p: Measure, q: Measure) -> Annotated[Array, ""]:
     return _between(divergence.total_variation, p, q)
 
 
-def entropy(p: Measure, base: Measure | None = None) -> Annotated[Array, ""]:
+@dispatched
+def entropy(p: Measure | Gaussian, base: Measure | Gaussian | None = None) -> Annotated[Array, ""]:
     r"""Shannon's entropy by default, and the differential one over a Lebesgue base $b$.
 
     $$-\mathrm{KL}(p \,\|\, b) = -\sum_i p_i \log \frac{p_i}{b_i}$$
 
     Args:
-        p: A measure. For a continuous law, make it by reweighting `base`.
+        p: A measure, or a `Gaussian`. For another continuous law, make it by reweighting `base`.
         base: By default it counts the atoms of `p`, so merge `p` first if equal points are one
-            outcome.
+            outcome. For a `Gaussian` it is Lebesgue measure by default, or another `Gaussian`.
 
     Returns:
         The entropy, in nats.

@@ -320,9 +320,10 @@ def is_known_false(flag: Array | bool) -> bool:
 def as_measure(measure: Any, name: str) -> Measure:
     """Checks that `measure` is one measure, not some other object or a `vmap`'s stack of them."""
     if not isinstance(measure, Measure):
+        advice = getattr(type(measure), "_in_place_of_a_measure", None)
         raise ValueError(
             f"{name} must be a Measure, such as Measure.empirical(rows); "
-            f"got {type(measure).__name__}"
+            f"got {type(measure).__name__}" + (f". {advice}" if advice else "")
         )
     if measure.log_weights.ndim != 1:
         raise ValueError(

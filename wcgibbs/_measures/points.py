@@ -16,6 +16,7 @@ from wcgibbs._inputs.arrays import HostOrDevice, as_array, on_host, require_with
 from wcgibbs._measures.narrowing import float32_merges_points, warn_of_merged_points
 
 _MAX_ENTRIES = 2**30
+_MAX_PRODUCTS = 2 * 10**11  # To form and factor the particles' covariance.
 
 
 def to_device(array: HostOrDevice) -> Array:
@@ -68,6 +69,24 @@ def as_points(
     if not shapes or shapes[0][0] == 0:
         raise ValueError(f"{name} must hold at least one row; got shapes {shapes}")
     return points
+
+
+def as_particles(samples: PyTree, name: str) -> PyTree:
+    """Like `as_points`, for the draws that sequential Monte Carlo starts from."""
+    samples = as_points(samples, name)
+    size, dimension = num_rows(samples), entries_per_row(samples)
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(samples)]
+    if size < 2 or any(dtype not in (jnp.float32, jnp.float64) for dtype in dtypes):
+        raise ValueError(
+            f"{name} must be at least two draws in float32 or float64; got {size} of {dtypes}"
+        )
+    require_within(
+        dimension**2 * (size + dimension),
+        _MAX_PRODUCTS,
+        f"products for the covariance of {size:,} particles in {dimension:,} dimensions",
+        "sample fewer of the model's parameters, or use fewer particles",
+    )
+    return samples
 
 
 def exact_columns(points: PyTree) -> list[Array]:

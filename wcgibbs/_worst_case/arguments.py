@@ -31,6 +31,15 @@ def as_ball(ball: Ball | None, shape: tuple[int, ...], padded: bool = False) -> 
     return ball
 
 
+def require_kl_ball(ball: Ball | None, kind: str, draws: str) -> None:
+    """Refuses any other ball around a continuous law. `draws` is the code that samples the law."""
+    if ball is not None and getattr(ball, "_name", None) != KL()._name:
+        raise ValueError(
+            f"a {kind} has a worst case only in the KL ball; got ball={ball!r}. To reweight its "
+            f"draws in that ball, pass Measure.empirical({draws}) as the reference"
+        )
+
+
 def as_problem(reference: Measure, loss: Loss, ball: Ball | None) -> tuple[Ball, Atoms]:
     """The checked ball, and the atoms that hold the reference's losses and log-weights."""
     reference = as_measure(reference, "reference")

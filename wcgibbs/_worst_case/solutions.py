@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Generic, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,12 @@ from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.logspace import log_normalize
 from wcgibbs._core.pytree import PyTree, assemble, pytree_dataclass
 from wcgibbs._core.status import Checked, Status, nan_unless
-from wcgibbs._inputs.arrays import ArrayLike, as_scalar
+from wcgibbs._inputs.arrays import ArrayLike, Key, as_scalar
 from wcgibbs._inputs.parameters import as_gamma, as_gammas
-from wcgibbs._measures.measure import Loss, Measure, reweighted
+from wcgibbs._measures.density import Density
+from wcgibbs._measures.dispatch import dispatched
+from wcgibbs._measures.gaussian import Gaussian, Law
+from wcgibbs._measures.measure import Loss, Measure, as_measure, reweighted
 from wcgibbs._measures.rules import rule_of
 from wcgibbs._worst_case.arguments import as_problem, may_be_heavy
 from wcgibbs._worst_case.driver import kl_of, least_gamma, log_weights_of, solve
@@ -34,11 +37,12 @@ class _Solved(Checked):
 
 
 @pytree_dataclass
-class WorstCase(_Solved):
+class WorstCase(_Solved, Generic[Law]):
     """The result of `worst_case`.
 
     Attributes:
-        measure: The worst-case probability measure, on the reference's points.
+        measure: The worst-case probability measure, on the reference's points. Around a `Gaussian`
+            it is a `Gaussian`.
         risk: The expected loss under it.
         beta: The derivative of `risk` in gamma. For the KL ball it is the tilt's temperature.
         kl: Its KL from the reference, whatever the ball. For the KL ball that is gamma, or less if
@@ -53,7 +57,7 @@ class WorstCase(_Solved):
         1.9593 0.2000
     """
 
-    measure: Measure
+    measure: Law
     risk: Array
     beta: Array
     kl: Array
@@ -84,12 +88,64 @@ class RiskCurve(_Solved):
     status: Array
 
 
+class _Sampled(Checked):
+    """A result that comes from the particles of a `Density`."""
+
+    def _advice(self) -> dict[Status, str]:
+        return {
+            Status.NONFINITE: "gamma is NaN, or the loss or log_prob is not finite at a sample",
+            Status.MAX_STEPS: "the particles stopped moving: use more samples, float64 or a "
+            "smaller gamma",
+            Status.INACCURATE: "the particles did not mix, or missed a region of high loss: use "
+            "more samples or a smooth loss, and make log_prob -inf outside its support",
+            Status.NOT_INTEGRABLE: "the risk is infinite, since the loss outgrows the "
+            "log-density: bound the loss, or use a law with lighter tails",
+        }
+
+
+@pytree_dataclass
+class SampledWorstCase(_Sampled, WorstCase[Measure]):
+    """A `WorstCase` around a `Density`. Its measure is weighted particles, and `steps` are rounds.
+
+    Attributes:
+        risk_stderr: The standard error of `risk`, from the particles' genealogy.
+    """
+
+    risk_stderr: Array
+
+
+@pytree_dataclass
+class SampledRiskCurve(_Sampled, RiskCurve):
+    """A `RiskCurve` around a `Density`. One run gives every radius, so their errors are related.
+
+    Attributes:
+        risk_stderr: The standard error of each `risk`.
+    """
+
+    risk_stderr: Array
+
+
+@overload
 def worst_case(
-    reference: Measure,
+    reference: Law,
+    loss: Loss,
+    gamma: ArrayLike,
+    *,
+    ball: Ball | None = None,
+    key: Key | None = None,
+) -> WorstCase[Law]: ...
+@overload
+def worst_case(
+    reference: Density, loss: Loss, gamma: ArrayLike, *, ball: Ball | None = None, key: Key
+) -> SampledWorstCase: ...
+@dispatched
+def worst_case(
+    reference: Measure | Gaussian | Density,
     loss: Annotated[Loss, "n"],
     gamma: Annotated[ArrayLike, ""],
     *,
     ball: Ball | None = None,
+    key: Key | None = None,
 ) -> WorstCase:
     r"""The probability measure of largest expected loss within `gamma` of the reference $p$.
 
@@ -101,12 +157,17 @@ def worst_case(
     If the reference is a quadrature rule that cannot resolve the worst case, as when the true risk
     is infinite, the status is `INACCURATE`.
 
+    The reference may also be a [continuous law](../continuous.md), for the KL ball alone. A
+    `Gaussian` with a `Quadratic` loss is solved exactly. A `Density` takes any loss function and a
+    `key`, and gives a `SampledWorstCase`.
+
     Args:
         reference: A probability measure on `n` atoms. The KL ball takes any finite mass $M$, and is
             empty below $\gamma = -\log M$.
         loss: A function of one point, or the array of its values.
         gamma: The radius.
         ball: One of `wcgibbs.balls`; KL by default.
+        key: A random key, which only a `Density` uses.
 
     Returns:
         The measure, its risk and a status.
@@ -117,6 +178,7 @@ def worst_case(
         >>> print(f"{worst.risk:.4f}", worst.measure.weights.round(2))
         2.1314 [0.14 0.23 0.63]
     """
+    reference = as_measure(reference, "reference")
     ball, atoms = as_problem(reference, loss, ball)
     gamma = as_gamma(gamma, lambda: may_be_heavy(reference))
     worst = worst_case_of(atoms, gamma, ball, nodes_to_check(reference, atoms))
@@ -140,12 +202,27 @@ def worst_case_of(
     return WorstCase(measure, solution.risk, solution.beta, kl, status, solution.steps)
 
 
+@overload
 def risk_curve(
-    reference: Measure,
+    reference: Measure | Gaussian,
+    loss: Loss,
+    gammas: ArrayLike,
+    *,
+    ball: Ball | None = None,
+    key: Key | None = None,
+) -> RiskCurve: ...
+@overload
+def risk_curve(
+    reference: Density, loss: Loss, gammas: ArrayLike, *, ball: Ball | None = None, key: Key
+) -> SampledRiskCurve: ...
+@dispatched
+def risk_curve(
+    reference: Measure | Gaussian | Density,
     loss: Annotated[Loss, "n"],
     gammas: Annotated[ArrayLike, "radii"],
     *,
     ball: Ball | None = None,
+    key: Key | None = None,
 ) -> RiskCurve:
     r"""The worst-case risk at many radii, for the cost of a few.
 
@@ -159,9 +236,11 @@ def risk_curve(
         loss: A function of one point, or the array of its values.
         gammas: Up to 1e7 radii, in any order.
         ball: $B$, one of `wcgibbs.balls`; KL by default.
+        key: A random key, which only a `Density` uses.
 
     Returns:
-        The risk, its slope and a status at each radius.
+        The risk, its slope and a status at each radius. A `Density` gives a `SampledRiskCurve`,
+        from one run of its particles.
 
     Examples:
         >>> import wcgibbs as wg
@@ -169,6 +248,7 @@ def risk_curve(
         >>> print(curve.check().risk.round(2))
         [1.33 2.13 3.  ]
     """
+    reference = as_measure(reference, "reference")
     ball, atoms = as_problem(reference, loss, ball)
     gammas = as_gammas(gammas, lambda: may_be_heavy(reference))
     return _curve(ball, atoms, gammas, nodes_to_check(reference, atoms))
@@ -181,8 +261,9 @@ def _curve(ball: Ball, atoms: Atoms, gammas: Array, nodes: PyTree) -> RiskCurve:
     return RiskCurve(gammas.astype(solution.risk.dtype), solution.risk, solution.beta, status)
 
 
+@dispatched
 def breaking_gamma(
-    reference: Measure,
+    reference: Measure | Gaussian,
     loss: Annotated[Loss, "n"],
     risk: Annotated[ArrayLike, ""],
     *,
@@ -193,7 +274,7 @@ def breaking_gamma(
     $$\min \, \{ \gamma : R(\gamma) \ge \text{risk} \}$$
 
     Args:
-        reference: As for `worst_case`.
+        reference: A measure or a `Gaussian`, as for `worst_case`.
         loss: A function of one point, or the array of its values.
         risk: The mean loss to reach.
         ball: One of `wcgibbs.balls`; KL by default.
@@ -208,6 +289,7 @@ def breaking_gamma(
         >>> print(f"{wg.breaking_gamma(data, lambda z: z, 2.1313622):.4f}")
         0.2000
     """
+    reference = as_measure(reference, "reference")
     ball, atoms = as_problem(reference, loss, ball)
     return _breaking_gamma(ball, atoms, as_scalar(risk, "risk"), nodes_to_check(reference, atoms))
 

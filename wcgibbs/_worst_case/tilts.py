@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +12,26 @@ from wcgibbs._core.atoms import Atoms
 from wcgibbs._core.exponential import InverseBeta, cumulant, invert, log_tilt
 from wcgibbs._core.logspace import log_sum_exp, snap
 from wcgibbs._inputs.arrays import ArrayLike, as_scalar
+from wcgibbs._measures.dispatch import dispatched
+from wcgibbs._measures.gaussian import Gaussian, Law
 from wcgibbs._measures.measure import Loss, Measure, as_atoms, as_measure, reweighted, rounding_of
 
 
+@dispatched
 def log_partition(
-    reference: Measure, loss: Annotated[Loss, "n"], t: Annotated[ArrayLike, ""]
+    reference: Measure | Gaussian, loss: Annotated[Loss, "n"], t: Annotated[ArrayLike, ""]
 ) -> Annotated[Array, ""]:
     r"""The log of a tilt's normaliser: the cumulant function of the loss, if the mass is 1.
 
     $$J(t) = \log \sum_i p_i \exp(t \ell_i)$$
 
     Args:
-        reference: $p$, a measure of any finite mass.
-        loss: A function of one point, or the array of its values.
+        reference: $p$, a measure of any finite mass, or a `Gaussian`.
+        loss: A function of one point, or the array of its values. A `Gaussian` needs a `Quadratic`.
         t: The inverse temperature, of either sign.
 
     Returns:
-        $J(t)$; -inf if the reference has no mass.
+        $J(t)$; -inf if the reference has no mass, and inf if a Gaussian's integral is not finite.
 
     Examples:
         >>> import wcgibbs as wg
@@ -36,8 +39,8 @@ def log_partition(
         >>> print(f"{wg.log_partition(data, lambda z: z, 0.5):.3f}")
         0.866
     """
-    atoms = as_atoms(as_measure(reference, "reference"), loss)
-    return _log_partition(atoms, as_scalar(t, "t"), rounding_of(reference))
+    reference = as_measure(reference, "reference")
+    return _log_partition(as_atoms(reference, loss), as_scalar(t, "t"), rounding_of(reference))
 
 
 @jax.jit(static_argnums=2)
@@ -52,29 +55,32 @@ def _log_partition(atoms: Atoms, t: Array, rounding: float) -> Array:
     return jnp.where(log_mass == -jnp.inf, -jnp.inf, value)
 
 
-def tilt(reference: Measure, loss: Annotated[Loss, "n"], beta: Annotated[ArrayLike, ""]) -> Measure:
+@dispatched
+def tilt(reference: Law, loss: Annotated[Loss, "n"], beta: Annotated[ArrayLike, ""]) -> Law:
     r"""The reference $p$ reweighted exponentially by the loss.
 
     $$q_i = \frac{p_i \exp(\ell_i / \beta)}{\sum_j p_j \exp(\ell_j / \beta)}$$
 
     Args:
-        reference: A measure of any finite mass.
+        reference: A measure of any finite mass, or a `Gaussian`.
         loss: A function of one point, or the array of its values. An atom gets no mass if
-            `loss / beta` is -inf.
+            `loss / beta` is -inf. A `Gaussian` needs a `Quadratic`.
         beta: The temperature. A negative one favours low losses, inf normalises the reference, and
             0 conditions it on its largest loss.
 
     Returns:
         A probability measure on the reference's points. If there is none, as when a loss with mass
-        is NaN, every weight is NaN.
+        is NaN, every weight is NaN. The tilt of a `Gaussian` is a `Gaussian`, whose `status` is
+        `NOT_INTEGRABLE` if there is none.
 
     Examples:
         >>> import wcgibbs as wg
         >>> print(wg.tilt(wg.Measure.empirical([0.0, 1.0, 3.0]), lambda z: z, 1.0).weights.round(2))
         [0.04 0.11 0.84]
     """
-    atoms = as_atoms(as_measure(reference, "reference"), loss)
-    return reweighted(reference, tilted_log_weights(atoms, as_scalar(beta, "beta")))
+    measure = as_measure(reference, "reference")
+    log_weights = tilted_log_weights(as_atoms(measure, loss), as_scalar(beta, "beta"))
+    return cast(Law, reweighted(measure, log_weights))
 
 
 @jax.jit
