@@ -26,8 +26,10 @@ from wcgibbs._gibbs.tempering import (
 from wcgibbs._solve.search import ceiling_of
 
 # A tilt toward high loss has heavier tails than the law before it. With longer steps the weights
-# would have heavy tails too, and the standard error would be too small.
-_TARGET_ESS = 0.9
+# would have heavy tails too, and the standard error would be too small. The second limit binds
+# where a few particles hold all the high losses.
+_TARGET_ESS, _HEAVIEST = 0.9, 2.5
+_OUTLIER_SHARE, _OUTLIER_DEVIATIONS = 0.5, 3
 
 
 class Stage(NamedTuple):
@@ -75,7 +77,7 @@ def trace_path(key: Array, target: Target, first: Tempering, gammas: Array) -> P
         """Chooses the next step, and keeps this stage for the radii that lie within that step."""
         run, (stages, slots) = state.run, state.path
         stage, energies = stage_of(run, state.variances), energies_of(run, target)
-        step = longest_step(energies, limit, _TARGET_ESS)
+        step = longest_step(energies, limit, _TARGET_ESS, _HEAVIEST)
         log_weights = log_normalize(step_log_weights(step, energies))
         reach = integrate(log_weights, log_weights - stage.log_weights)
         # If no step is too long, nearly all the particles share the largest loss.
@@ -84,7 +86,7 @@ def trace_path(key: Array, target: Target, first: Tempering, gammas: Array) -> P
         pending = state.pending & ~served
         return _State(
             lax.cond(
-                pending.any(), lambda: advance(key, target, run, run.power + step), lambda: run
+                pending.any(), lambda: _advance(key, target, run, step), lambda: run
             ),
             state.variances + added_variances(jnp.exp(log_weights), run.ancestors),
             Path(
@@ -100,6 +102,20 @@ def trace_path(key: Array, target: Target, first: Tempering, gammas: Array) -> P
     path = Path(stages, jnp.zeros_like(gammas, jnp.int32))
     start = _State(first, none, path, jnp.int32(0), jnp.ones_like(gammas, bool))
     return lax.while_loop(lambda state: state.pending.any(), one_round, start).path
+
+
+def _advance(key: Array, target: Target, run: Tempering, step: Array) -> Tempering:
+    """One round. The particles count as unmixed if the loss draws them into a very heavy tail.
+
+    The moves are scaled by the particles' covariance. If one particle makes most of that, they no
+    longer explore the tail, although the correlations that `advance` checks stay low.
+    """
+    run = advance(key, target, run, run.power + step)
+    positions, _, risks = run.particles
+    squares = (positions - positions.mean(0, keepdims=True)) ** 2
+    far = (squares > _OUTLIER_SHARE * squares.sum(0, keepdims=True)).any(1)
+    high = risks < risks.mean() - _OUTLIER_DEVIATIONS * risks.std()
+    return run._replace(mixed=run.mixed & ~(far & high).any())
 
 
 def added_variances(weights: Array, ancestors: Array) -> Array:

@@ -41,7 +41,7 @@ def temper(key: Array, target: Target, start: Array) -> Tempering:
     """Rounds of reweighting, resampling and moving, from `(size, dimension)` prior draws."""
 
     def one_round(run: Tempering) -> Tempering:
-        step = longest_step(energies_of(run, target), 1 - run.power, _TARGET_ESS)
+        step = longest_step(energies_of(run, target), 1 - run.power)
         return advance(key, target, run, jnp.where(step == 1 - run.power, 1, run.power + step))
 
     def unfinished(run: Tempering) -> Array:
@@ -115,13 +115,19 @@ def step_log_weights(step: Array, energies: Array) -> Array:
     return jnp.where(energies == jnp.inf, -jnp.inf, -step * energies)
 
 
-def longest_step(energies: Array, limit: Array, share: float) -> Array:
-    """The largest rise of the power, up to `limit`, that keeps `share` of the effective size."""
+def longest_step(
+    energies: Array, limit: Array, share: float = _TARGET_ESS, heaviest: float = math.inf
+) -> Array:
+    """The largest rise of the power, up to `limit`, that keeps `share` of the effective size.
+
+    No weight may then be more than `heaviest` times the mean weight.
+    """
     alive = (energies < jnp.inf).sum(dtype=limit.dtype)
 
     def keeps_enough(step: Array) -> Array:
         weights = jnp.exp(step_log_weights(step, energies))
-        return weights.sum() ** 2 >= share * alive * (weights * weights).sum()
+        total = weights.sum()  # The largest weight is 1.
+        return (total**2 >= share * alive * (weights * weights).sum()) & (alive <= heaviest * total)
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (bracket[0] + bracket[1]) / 2
