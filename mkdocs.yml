@@ -63,6 +63,7 @@ nav:
   - Say what may shift:
       - choosing-gamma.md
       - balls.md
+      - continuous.md
   - Train and certify:
       - training.md
       - certificates.md

@@ -26,6 +26,7 @@ LOSSES = {
     "unsampled step": lambda z: jnp.where(z > 6, 1, 0 * z),
     "far mode": lambda z: jnp.minimum(z**4, 1e12),
     "NaN": jnp.log,
+    "many modes": lambda z: (z * jnp.sin(z)) ** 2,
 }
 LAWS = {
     "normal": (stats.norm(), lambda z: -z * z / 2),
@@ -63,6 +64,7 @@ def dual(log_masses, losses, gamma, least_beta):
         ("normal", "square", np.square, 2),
         ("normal", "careless softplus", lambda z: np.logaddexp(0, z), 0),
         ("normal", "step", lambda z: z > 1.5, 0),
+        ("normal", "many modes", lambda z: (z * np.sin(z)) ** 2, 2),
         ("exponential", "linear", lambda z: z, 1),
         ("Student", "log", lambda z: np.log1p(z * z), 0.4),
     ],
@@ -149,12 +151,12 @@ def test_the_gibbs_gap_of_a_mean():
         stats.norm.ppf((np.arange(99) + 0.5) / 99),
     )
 
-    def gap(lam, tilt):
+    def gap(lam, tilt, quartic=0.0):
         source = wg.Measure(points, jax.nn.log_softmax(tilt * points**2))
         found = wg.gibbs_gap(
             prior,
             source,
-            lambda w, z: (w - z) ** 2,
+            lambda w, z: (w - z) ** 2 - quartic * w**4,
             5,
             lam,
             key=jax.random.key(0),
@@ -163,7 +165,7 @@ def test_the_gibbs_gap_of_a_mean():
         return found.gap, found
 
     run = jax.jit(jax.grad(gap, (0, 1), has_aux=True))
-    slopes, found = run(0.5, 0.0)
+    slopes, found = run(0.5, 0.0, 0.0)
     expected = 4 / 2.5 * points.var() / 5
     mutual = np.log1p(expected / 0.5) / 2
     for field, value in [
@@ -176,9 +178,12 @@ def test_the_gibbs_gap_of_a_mean():
     close(slopes[0], -found.gap / 2.5, 0.15)
     close(slopes[1], expected * (points**2).var() / points.var(), 0.6)
 
-    cold = run(1e-5, 0.0)[1].check()
+    cold = run(1e-5, 0.0, 0.0)[1].check()
     assert cold.undersampled and np.isnan([cold.mutual_information, cold.lautum_information]).all()
     assert abs(cold.gap - 2 * points.var() / 5) < 3 * cold.gap_stderr
+
+    improper = run(0.5, 0.0, 1e-4)[1]
+    assert improper.status == Status.NOT_INTEGRABLE and np.isnan(improper.gap)
 
 
 @pytest.mark.parametrize(

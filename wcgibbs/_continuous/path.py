@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from wcgibbs._core.logspace import integrate, log_normalize
-from wcgibbs._gibbs.moves import Target
+from wcgibbs._core.pytree import select
+from wcgibbs._gibbs.moves import Particles, Target
 from wcgibbs._gibbs.tempering import (
     MAX_ROUNDS,
     Tempering,
@@ -29,7 +31,10 @@ from wcgibbs._solve.search import ceiling_of
 # would have heavy tails too, and the standard error would be too small. The second limit binds
 # where a few particles hold all the high losses.
 _TARGET_ESS, _HEAVIEST = 0.9, 2.5
-_OUTLIER_SHARE, _OUTLIER_DEVIATIONS = 0.5, 3
+_RESCALINGS = 16  # In a round.
+# The log of a rescaling's factor is uniform, and its range is this long at most. No one range suits
+# every law, so the log of the range is uniform too, over this span.
+_LONGEST_JUMP, _JUMP_RANGE = 8, 3
 
 
 class Stage(NamedTuple):
@@ -62,6 +67,13 @@ def num_stages(num_radii: int) -> int:
 def trace_path(key: Array, target: Target, first: Tempering, gammas: Array) -> Path:
     """The first stage that reaches each radius. The target's risk is the negated loss."""
     limit = jnp.asarray(ceiling_of(gammas.dtype), gammas.dtype)
+    advance_key, rescale_key = jax.random.split(key)
+    centre = jnp.median(first.particles.positions, 0)
+
+    def next_run(run: Tempering, step: Array) -> Tempering:
+        run = advance(advance_key, target, run, run.power + step)
+        own_key = jax.random.fold_in(rescale_key, run.rounds)
+        return run._replace(particles=_rescale(own_key, target, run, centre))
 
     def stage_of(run: Tempering, variances: Array) -> Stage:
         energies = energies_of(run, target)
@@ -74,21 +86,23 @@ def trace_path(key: Array, target: Target, first: Tempering, gammas: Array) -> P
         )
 
     def one_round(state: _State) -> _State:
-        """Chooses the next step, and keeps this stage for the radii that lie within that step."""
+        """Chooses the next step, and keeps this stage for the radii within its reach."""
         run, (stages, slots) = state.run, state.path
         stage, energies = stage_of(run, state.variances), energies_of(run, target)
         step = longest_step(energies, limit, _TARGET_ESS, _HEAVIEST)
-        log_weights = log_normalize(step_log_weights(step, energies))
-        reach = integrate(log_weights, log_weights - stage.log_weights)
+        weights = jnp.exp(log_normalize(step_log_weights(step, energies)))
+        # The reach ignores the limit on the heaviest weight. Otherwise it could be less than the
+        # noise in the next stage's own KL, and a radius could fall between the two stages.
+        stride = longest_step(energies, limit, _TARGET_ESS)
+        farthest = log_normalize(step_log_weights(stride, energies))
+        reach = integrate(farthest, farthest - stage.log_weights)
         # If no step is too long, nearly all the particles share the largest loss.
         last = (step == limit) | (run.rounds >= MAX_ROUNDS) | jnp.isnan(run.log_partition)
         served = state.pending & (last | ~(gammas > reach))
         pending = state.pending & ~served
         return _State(
-            lax.cond(
-                pending.any(), lambda: _advance(key, target, run, step), lambda: run
-            ),
-            state.variances + added_variances(jnp.exp(log_weights), run.ancestors),
+            lax.cond(pending.any(), next_run, lambda run, _: run, run, step),
+            state.variances + added_variances(weights, run.ancestors),
             Path(
                 jax.tree.map(lambda kept, new: kept.at[state.count].set(new), stages, stage),
                 jnp.where(served, state.count, slots),
@@ -104,18 +118,33 @@ def trace_path(key: Array, target: Target, first: Tempering, gammas: Array) -> P
     return lax.while_loop(lambda state: state.pending.any(), one_round, start).path
 
 
-def _advance(key: Array, target: Target, run: Tempering, step: Array) -> Tempering:
-    """One round. The particles count as unmixed if the loss draws them into a very heavy tail.
+def _rescale(key: Array, target: Target, run: Tempering, centre: Array) -> Particles:
+    """Metropolis steps that multiply each particle's offset from `centre` by a random factor.
 
-    The moves are scaled by the particles' covariance. If one particle makes most of that, they no
-    longer explore the tail, although the correlations that `advance` checks stay low.
+    The moves in `advance` have a fixed length, so they cannot cross a tail that spans orders of
+    magnitude, and the risk would come out too low. These steps scale all the coordinates and a
+    random one in turn.
     """
-    run = advance(key, target, run, run.power + step)
-    positions, _, risks = run.particles
-    squares = (positions - positions.mean(0, keepdims=True)) ** 2
-    far = (squares > _OUTLIER_SHARE * squares.sum(0, keepdims=True)).any(1)
-    high = risks < risks.mean() - _OUTLIER_DEVIATIONS * risks.std()
-    return run._replace(mixed=run.mixed & ~(far & high).any())
+    (size, dimension), dtype = run.particles.positions.shape, centre.dtype
+
+    def step(particles: Particles, job: tuple[Array, Array]) -> tuple[Particles, None]:
+        (width, jump, axis, threshold), all_axes = job
+        log_factor = _LONGEST_JUMP * (2 * jump - 1) * jnp.exp(-_JUMP_RANGE * width)
+        on_axis = (
+            jnp.arange(dimension, dtype=dtype)[None, :] == jnp.floor(axis * dimension)[:, None]
+        )
+        log_factors = jnp.where(all_axes | on_axis, log_factor[:, None], 0)
+        offsets = particles.positions - centre[None, :]
+        proposed = target.evaluate(particles.positions + jnp.expm1(log_factors) * offsets)
+        log_ratio = (
+            (proposed.log_priors - particles.log_priors)
+            - run.power * (proposed.risks - particles.risks)
+            + log_factors.sum(1)  # The log of the Jacobian.
+        )
+        return jax.vmap(select)(jnp.log1p(-threshold) < log_ratio, proposed, particles), None
+
+    noise = jax.random.uniform(key, (_RESCALINGS, 4, size), dtype)
+    return lax.scan(step, run.particles, (noise, np.arange(_RESCALINGS) % 2 == 0))[0]
 
 
 def added_variances(weights: Array, ancestors: Array) -> Array:

@@ -5,19 +5,23 @@ posterior, so scoring every posterior on every dataset gives the gap, with no po
 pairs (j, k) and (k, j) together cancel the noise that a dataset adds to the risk of all models.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from wcgibbs._continuous.tails import survey
 from wcgibbs._core.logspace import log_normalize, log_sum_exp
 from wcgibbs._core.pytree import PyTree, assemble, take
 from wcgibbs._core.status import Status, failure, first_status, nan_unless
 from wcgibbs._generalization.information import is_undersampled
-from wcgibbs._gibbs.flat import tangent_only
+from wcgibbs._gibbs.flat import flatten, tangent_only
 from wcgibbs._gibbs.gap import GibbsGap, gibbs_gap
+from wcgibbs._gibbs.moves import Target
 from wcgibbs._gibbs.smc import GibbsSample, sample_posterior
 from wcgibbs._inputs.arrays import ArrayLike, as_count, as_scalar, require_within
 from wcgibbs._inputs.extras import import_extra
@@ -30,6 +34,7 @@ from wcgibbs._measures.points import entries_per_row, num_rows, require_entries
 _MAX_LOSSES = 10**11
 _LOSSES_PER_RUN = 300  # About how often one run of the sampler evaluates each particle's risk.
 _SCORED = 256  # Particles of each posterior. With more, the datasets' noise would still dominate.
+_SURVEYED = 32  # Samples of the prior, whose directions are searched for each dataset.
 
 
 @implements(gibbs_gap, Density)
@@ -88,13 +93,12 @@ def _gap(
             )
         return losses.mean()
 
-    def sample(job: tuple[Array, PyTree]) -> GibbsSample:
-        own_key, dataset = job
-        return sample_posterior(
-            prior.log_prob, lambda model: risk(model, dataset), own_key, prior.samples, lam
-        )
+    def sample(job: tuple[Array, PyTree]) -> tuple[GibbsSample, Array]:
+        own_key, on_dataset = job[0], functools.partial(risk, dataset=job[1])
+        run = sample_posterior(prior.log_prob, on_dataset, own_key, prior.samples, lam)
+        return run, _has_no_posterior(prior, on_dataset)
 
-    runs = lax.map(sample, (jax.random.split(run_key, count), datasets))
+    runs, improper = lax.map(sample, (jax.random.split(run_key, count), datasets))
     dtype = runs.log_partition.dtype
     lam, log_shares = lam.astype(dtype), log_normalize(scores.astype(dtype))
     shares = jnp.exp(log_shares)
@@ -129,13 +133,22 @@ def _gap(
     status = first_status(
         failure(source_status),
         (lam <= 0, Status.INFEASIBLE),
+        (improper.any(), Status.NOT_INTEGRABLE),
         (~jnp.isfinite(gap), Status.NONFINITE),
         failure(runs.status.max()),
     )
-    sound = (source_status == Status.CONVERGED) & jnp.isfinite(gap)
+    sound = (source_status == Status.CONVERGED) & jnp.isfinite(gap) & ~improper.any()
     values = gap, mutual, jnp.maximum(gap / lam - mutual, 0), *stderrs
     known = 2 * (sound, sound & ~undersampled, sound & ~undersampled)
     return GibbsGap(*[*map(nan_unless, known, values), undersampled, lam, jnp.int32(n), status])
+
+
+def _has_no_posterior(prior: Density, risk: Callable[[PyTree], Array]) -> Array:
+    """Whether the risk falls so much faster than the prior that no lam gives a finite integral."""
+    flat = flatten(take(prior.samples, slice(_SURVEYED)))
+    log_prob, risk = flat.scalar(prior.log_prob, "log_prob"), flat.scalar(risk, "loss")
+    target = Target(flat.frozen(log_prob), flat.frozen(risk), jnp.ones((), flat.start.dtype))
+    return survey(target, target.evaluate(flat.start)).unbounded
 
 
 def _draw(key: Array, source: Measure | Gaussian, count: int, n: int) -> tuple[PyTree, Array]:

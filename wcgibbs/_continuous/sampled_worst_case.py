@@ -120,7 +120,11 @@ def _at_radius(tails: Survey, stage: Stage, losses: Array, gamma: Array) -> Samp
 
     shifted = is_answer(worst.status) & (gamma > 0)
     infinite = shifted & tails.unbounded
-    missed = shifted & misses_mass(tails, fixed.risk, fixed.beta, fixed.kl)
+    # A step may pass the last temperature whose tilt has a finite integral. The particles then run
+    # off, and their own KL is far past the radius that they serve.
+    own_kl = -stage.log_weights.mean() - math.log(len(losses))
+    overshot = own_kl > 2 * gamma + 1
+    missed = shifted & (overshot | misses_mass(tails, fixed.risk, fixed.beta, fixed.kl))
     status = first_status(
         (infinite, Status.NOT_INTEGRABLE),
         (missed | ((worst.status == Status.INFEASIBLE) & (gamma > 0)), Status.INACCURATE),
