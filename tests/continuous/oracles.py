@@ -28,7 +28,7 @@ class Exact:
         return (trace(ratio) - len(mean) - mpmath.log(mpmath.det(ratio)) + distance) / 2
 
     def worst_case(self, gamma, guess):
-        """(risk, beta, mean, covariance). The root is unique, so a wrong guess of beta only fails."""
+        """(risk, beta, mean, covariance). The root is unique, so a poor guess only fails."""
         root = mpmath.cholesky(self.covariance)
         top = max(max(mpmath.eigsy(root.T * self.matrix * root, eigvals_only=True)), 0)
 

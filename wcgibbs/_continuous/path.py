@@ -68,7 +68,7 @@ def trace_path(key: Array, target: Target, first: Tempering, gammas: Array) -> P
     """The first stage that reaches each radius. The target's risk is the negated loss."""
     limit = jnp.asarray(ceiling_of(gammas.dtype), gammas.dtype)
     advance_key, rescale_key = jax.random.split(key)
-    centre = jnp.median(first.particles.positions, 0)
+    centre = first.particles.positions.mean(0)
 
     def next_run(run: Tempering, step: Array) -> Tempering:
         run = advance(advance_key, target, run, run.power + step)
