@@ -221,8 +221,6 @@ def refreshed(atoms: Atoms, gamma: Array, ball: Ball, real: Array | None = None)
     atoms = lax.stop_gradient(atoms).with_mask_in_weights()
     log_chances, ratios = worst.measure.log_weights, None
     reference, tilted = jnp.exp(atoms.log_shares()), jnp.exp(log_chances)
-    if real is not None:
-        tilted = worse_of(tilted, reference, real)
     if real is not None or not ball._is_tilt:
         losses = jnp.where((reference > 0) | (tilted > 0), atoms.losses, atoms.extremes()[1])
         chances = _chances(losses, reference, tilted)
@@ -230,7 +228,9 @@ def refreshed(atoms: Atoms, gamma: Array, ball: Ball, real: Array | None = None)
         log_chances = safe_log(chances)
     losses, risk, cumulative = atoms.losses, worst.risk, distribution_function(log_chances)
     if real is not None:
-        losses, weights = lax.stop_gradient(real), tilted.astype(real.dtype)
+        # Only the risk is floored. Drawing from the reference would undo the shift for a period.
+        losses = lax.stop_gradient(real)
+        weights = worse_of(tilted, reference, losses).astype(real.dtype)
         risk = nan_unless(jnp.isfinite(risk), jnp.where(weights == 0, 0, weights * losses).sum())
     return ResamplerState(losses, cumulative, risk, worst.beta, worst.status, ratios)
 
