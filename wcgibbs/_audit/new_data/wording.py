@@ -132,7 +132,7 @@ def _share(share: float) -> str:
 
 
 def _advice(report: ShiftRecord) -> list[str]:
-    steps, first = [], show(report.columns[0].name)
+    steps, first = [], f'the column "{show(report.columns[0].name)}"'
     if not report.labelled_rows:
         purpose = "measure it directly" if _declined(report) else "check this estimate"
         steps.append(f"Label a random hundred or more of the new rows, to {purpose}.")
@@ -173,8 +173,8 @@ def _movement(report: ShiftRecord) -> str:
     text = "The columns show no clear difference between the two tables."
     if report.kl >= _NO_DISTANCE:
         size = _yardstick(report.kl)
-        text = f"The columns made {size}. That is a KL divergence of about {report.kl:.2g}."
-    text += f" {_share(report.overlap)} of the new rows resemble some reference rows"
+        text = f"The columns made {size} (a KL divergence of about {report.kl:.2g})."
+    text += f" Of the new rows, {_share(report.overlap)} resemble some reference rows"
     if report.overlap < LEAST_OVERLAP:
         return f"{text}, and an estimate needs {LEAST_OVERLAP:.0%}."
     return (
@@ -213,9 +213,10 @@ def _gamma_sentence(gamma: float) -> str:
             "audit of them could not have foreseen this at any gamma."
         )
     return (
-        f"A worst-case audit of the reference rows would have foreseen this result by allowing for "
-        f"{_yardstick(gamma)}. That size is gamma = {gamma:.2g}. To be ready for another such "
-        "change, require at least that gamma in later audits."
+        "A worst-case audit tries the most harmful shift of a given size, which is called gamma. "
+        f"It would have foreseen this result from the reference rows at gamma = {gamma:.2g}, "
+        f"{_yardstick(gamma)}. To be ready for another such change, require at least that gamma "
+        "in later audits."
     )
 
 
