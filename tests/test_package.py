@@ -149,13 +149,14 @@ def test_the_readme_commands_print_what_it_shows(capsys, tmp_path, monkeypatch):
     readme = (ROOT / "README.md").read_text()
     assert readme.count("```text") == 1
     commands, shown = re.search(r"```sh\n(.*?)```\s*```text\n(.*?)```", readme, re.DOTALL).groups()
-    _install, first, second = commands.replace("\\\n", "").splitlines()
+    _install, first, *others = commands.replace("\\\n", "").splitlines()
     assert shlex.split(first, comments=True) == ["python", "-m", "wcgibbs.demo"]
     monkeypatch.chdir(tmp_path)
     assert demo._main([]) == 0
     capsys.readouterr()
-    assert main(shlex.split(second)[1:]) == 0
-    assert capsys.readouterr().out.startswith(shown)
+    for command, opening in zip(others, shown.split("\n\n"), strict=True):
+        assert main(shlex.split(command)[1:]) == 0
+        assert capsys.readouterr().out.startswith(opening)
 
 
 def test_only_the_balls_know_a_balls_type():
