@@ -94,6 +94,13 @@ def _clusters(rng: Generator, units: int, effect: float) -> dict[str, Any]:
     return {"losses": losses, "cluster": cluster, "max_weight": 30}
 
 
+def _mixed_clusters(rng: Generator, units: int) -> dict[str, Any]:
+    """The rows come in a random order, so large clusters tend to be met first."""
+    sample = _clusters(rng, units, 0.2)
+    order = rng.permutation(len(sample["losses"]))
+    return sample | {name: sample[name][order] for name in ("losses", "cluster")}
+
+
 def _lowest_of_looks(bound: Callable[..., Any], sample: dict[str, Any], **options: Any) -> float:
     """The least bound of 40 looks, evenly spaced in the units."""
     unit = sample.get("cluster", np.arange(len(sample["losses"])))
@@ -123,6 +130,7 @@ def samples(rng: Generator) -> Table:
         ("2,000 rows; one in 1,000 weighs 50, and is an error", _rare_heavy_rows, 2000, False),
         ("200 clusters of 1 to 30 rows", lambda r, n: _clusters(r, n, 0), 200, False),
         ("the same; large clusters err more", lambda r, n: _clusters(r, n, 0.2), 200, False),
+        ("the same, with the clusters' rows mixed", _mixed_clusters, 200, False),
         ("2,000 errors, sorted", lambda r, n: {"losses": np.sort(r.random(n) < 0.2)}, 2000, False),
         ("2,000 errors, 40 looks", errors, 2000, True),
         ("200 clusters, 40 looks", lambda r, n: _clusters(r, n, 0.2), 200, True),
@@ -141,6 +149,24 @@ def samples(rng: Generator) -> Table:
                 naive.append(_ignoring_units(**sample, **options))
                 bets.append(float(wg.bounds.betting(**sample, **options)))
         yield [name, f"{truth:.3f}", _mean_and_held(naive, truth), _mean_and_held(bets, truth)]
+
+
+def audits(rng: Generator) -> Table:
+    """Error rates with weights that rise with the error, so that each truth is a closed form."""
+    gammas, limit, rate = [0, 0.01, 0.1], 0.45, 0.2 * 2 / (0.2 * 2 + 0.8)
+    truths = [_worst_chance(rate, gamma) for gamma in gammas]
+    breaking = special.rel_entr([limit, 1 - limit], [rate, 1 - rate]).sum()
+    options: dict[str, Any] = {"gammas": gammas, "limit": limit, "loss_range": (0, 1)}
+    found = []
+    for errors in rng.random((200, 2000)) < 0.2:
+        certificate = wg.audit(errors, weights=1 + errors, max_weight=2, **options).certificate
+        assert certificate is not None
+        found.append([*certificate.risk, certificate.breaking_gamma])
+    table = np.array(found)
+    held = (table[:, :-1] >= truths).all(1) & (table[:, -1] <= breaking)
+    yield ["Held at all four", *(f"gamma = {gamma:g}" for gamma in gammas), "breaking gamma"]
+    means = zip(table.mean(0), [*truths, breaking], strict=True)
+    yield [f"{held.mean():.1%}", *(f"{a:.3g} ({b:.3g})" for a, b in means)]
 
 
 def _worst_chance(chance: float, gamma: float) -> float:
@@ -197,7 +223,7 @@ def real_shift(rng: Generator) -> Table:
 
 
 def main() -> None:
-    tables = {x.__name__: x for x in (band, betting, samples, conformal, real_shift)}
+    tables = {x.__name__: x for x in (band, betting, samples, audits, conformal, real_shift)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(tables)}; all by default")
     names = parser.parse_args().tables or list(tables)
