@@ -55,6 +55,12 @@ def test_the_opening_explains_one_radius_by_the_yardstick():
     assert f"from 1,000 rows, is {low:.4g} to {high:.4g}" in opening
 
 
+def test_a_group_that_misses_the_limit_is_named_though_the_whole_holds():
+    site = np.where(ERRORS, "east", "west")
+    text = text_of(wg.audit(ERRORS, gammas=[1], limit=0.3, by={"site": site}))
+    assert text.startswith("Verdict: holds") and "group site=east, which alone misses" in text
+
+
 def test_tied_rows_are_not_listed():
     assert "harmful rows" not in str(wg.audit(ERRORS, gammas=[0.1]))
     assert "harmful rows" in str(wg.audit(np.arange(20), gammas=[0.1]))

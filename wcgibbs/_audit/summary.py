@@ -222,13 +222,12 @@ def _next_steps(report: AuditRecord, standing: Standing) -> list[str]:
         )
     else:
         steps.append("The data as a whole needs no action. Audit again when it changes.")
-    missing = [x for x in report.slices if report.limit is not None and _reaches(report, x.mean)]
-    for worst in (narrow_slices(report) or missing)[:1]:
+    if worst := _rows_to_look_at(report):
+        name = f'slice "{worst.description}"' if isinstance(worst, Slice) else f"group {worst.name}"
+        alone = ", which alone misses the limit" * _misses_limit(report, worst)
         steps.append(
-            f'Look at the rows of the slice "{worst.description}"'
-            f"{', which alone misses the limit' if worst in missing else ''}. Read their errors, "
-            f"add training data like them, and watch whether their share grows from "
-            f"{worst.share:.1%}."
+            f"Look at the rows of the {name}{alone}. Read their errors, add training data like "
+            f"them, and watch whether their share grows from {worst.share:.1%}."
         )
     if not report.shift_in:
         steps.append(
@@ -236,6 +235,18 @@ def _next_steps(report: AuditRecord, standing: Standing) -> list[str]:
             "slices, and gives a milder and more realistic worst case."
         )
     return steps
+
+
+def _rows_to_look_at(report: AuditRecord) -> Slice | Group | None:
+    """The worst weak spot, or else a broad slice or a group that misses the limit."""
+    others: list[Slice | Group] = [*report.slices, *_worst_groups(report)]
+    return next(
+        iter(narrow_slices(report) or [x for x in others if _misses_limit(report, x)]), None
+    )
+
+
+def _misses_limit(report: AuditRecord, rows: Slice | Group) -> bool:
+    return report.limit is not None and bool(_reaches(report, rows.mean))
 
 
 def _more_rows(report: AuditRecord) -> str:

@@ -32,7 +32,10 @@ figure { margin: 0; break-inside: avoid; }
 figcaption { font-weight: 600; }
 img { width: 100%; }
 table { display: block; overflow-x: auto; border-collapse: collapse; margin: .5rem 0 1.5rem;
-  font-variant-numeric: tabular-nums; }
+  font-variant-numeric: tabular-nums;
+  /* A shadow marks the edge of a table that scrolls. The white scrolls in to cover it. */
+  background: linear-gradient(#fff, #fff) right / 1rem 100% no-repeat local,
+    linear-gradient(to left, #888, #fff) right / 1rem 100% no-repeat; }
 th, td { padding: .2rem .8rem; border-bottom: 1px solid #ddd; }
 th { border-bottom-color: #555; vertical-align: bottom; }
 @media (max-width: 40rem) {
