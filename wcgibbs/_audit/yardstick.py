@@ -61,5 +61,6 @@ def _coin(ball: Ball) -> Solver:
 
 def _percent(share: float) -> str:
     """Enough digits to show two of the growth, within reason."""
-    growth = max(100 * (share - _TENTH), 0) or 10
+    # Rounding keeps the solver's last digits from choosing between "20%" and "20.0%".
+    growth = max(round(100 * (share - _TENTH), 6), 0) or 10
     return f"{share:.{int(np.clip(1 - np.floor(np.log10(growth)), 0, 3))}%}"
