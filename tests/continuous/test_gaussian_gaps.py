@@ -100,3 +100,37 @@ def test_second_derivatives_of_the_closed_forms_at_repeated_eigenvalues():
 
     both = jax.jit(lambda step: jax.jvp(with_slope, (step,), (1.0,)))
     close(both(np.asarray(0.0))[1], finite_difference(lambda x: both(np.asarray(x))[0], 0.0), 1e-7)
+
+
+@pytest.mark.exhaustive
+def test_every_closed_form_fails_in_its_own_lane_alone():
+    def values(covariance):
+        p, q, loss = wg.Gaussian(FIRST[0], covariance), wg.Gaussian(*SECOND), wg.Quadratic(*LOSS)
+        results = [
+            wg.worst_case(p, loss, 0.5),
+            wg.risk_curve(p, loss, [0.5]),
+            wg.tilt(p, loss, 9.0),
+            wg.gibbs_posterior(p, loss, 9.0),
+            wg.decompose_gap(p, q, loss, gamma=0.5),
+            wg.gibbs_gap(p, wg.Gaussian(*SOURCE), wg.Quadratic(JOINED), 7, 0.3),
+        ]
+        fields = "risk", "risk", "mean", "mean", "total", "gap"
+        numbers = [getattr(x, field).ravel()[0] for x, field in zip(results, fields, strict=True)]
+        numbers += [wg.breaking_gamma(p, loss, numbers[0]), wg.log_partition(p, loss, 0.1)]
+        numbers += [wg.kl(q, p), wg.jeffreys(p, q), wg.entropy(p)]
+        return jax.numpy.array(numbers), jax.numpy.array([x.status.ravel()[0] for x in results])
+
+    numbers, statuses = jax.jit(jax.vmap(values))(np.array([FIRST[1], [[1, 2], [2, 1]]]))
+    assert (statuses[0] == Status.CONVERGED).all()
+    assert (statuses[1] == Status.NOT_POSITIVE_DEFINITE).all() and np.isnan(numbers[1]).all()
+    with mpmath.workdps(60):
+        p, q = Exact(*FIRST, *LOSS), Exact(*SECOND, *LOSS)
+        beta = wg.worst_case(wg.Gaussian(*FIRST), wg.Quadratic(*LOSS), 0.5).beta
+        risk, tilt = p.worst_case(0.5, beta)[0], p.tilt(mpmath.mpf(0.1))
+        back, forth = p.kl(q.mean, q.covariance), q.kl(p.mean, p.covariance)
+        expected = [risk, risk, *(p.tilt(1 / mpmath.mpf(x))[0][0] for x in (9, -9))]
+        expected += [p.risk(p.mean, p.covariance) - q.risk(q.mean, q.covariance)]
+        expected += [float(gibbs(FIRST, SOURCE, JOINED, 0.3).gap), 0.5]
+        expected += [0.1 * p.risk(*tilt) - p.kl(*tilt), back, back + forth]
+        expected += [mpmath.log(mpmath.det(2 * mpmath.pi * mpmath.e * p.covariance)) / 2]
+    close(numbers[0], [float(x) for x in expected], 1e-9)
