@@ -1,7 +1,7 @@
 """How often a `Density`'s standard errors hold: `python -m benchmarks.continuous`.
 
-It prints the table in docs/continuous.md. Each true value is a closed form, or a quadrature with
-SciPy.
+It prints the figures of the two tables in docs/continuous.md. Each true value is a closed form, or
+a quadrature with SciPy.
 """
 
 import functools
