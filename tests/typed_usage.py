@@ -40,6 +40,6 @@ def mistakes() -> None:
     wg.worst_case_risk("losses", 0.2)  # type: ignore[arg-type]
     wg.worst_case_risk([1.0], None)  # type: ignore[arg-type]
     wg.worst_case_risk([1.0], 0.2, ball=wg.balls.CVaR)  # type: ignore[arg-type]
-    wg.worst_case(np.ones(3), np.ones(3), 0.2)  # type: ignore[arg-type]
+    wg.worst_case(np.ones(3), np.ones(3), 0.2)  # type: ignore[call-overload]
     wg.Measure.empirical(None)  # type: ignore[arg-type]
     wg.Measure.empirical([1.0]).sample(0, 2)  # type: ignore[arg-type]

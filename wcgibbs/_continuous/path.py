@@ -6,7 +6,7 @@ exactly, estimates the reference's at the radii that are near the stage's own KL
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ _LONGEST_JUMP, _JUMP_RANGE = 8, 3
 
 
 class Stage(NamedTuple):
-    positions: Array
+    positions: Any  # `(size, dimension)`, or None once the losses there are known.
     log_weights: Array  # They weight the particles back to the reference.
     ancestors: Array
     variances: Array  # The sum of `added_variances` over the rounds so far.

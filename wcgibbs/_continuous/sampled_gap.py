@@ -127,7 +127,7 @@ def _gap(
     # A dataset enters the gap in both places of a pair, so it has twice its mean's influence.
     influences = jnp.stack([2 * gaps, kls.mean(1), 2 * gaps / lam - kls.mean(1)])
     # The noise of the log-partitions cancels in the gap, but biases I by up to its variance.
-    bias = (runs.log_partition_stderr**2).mean() * jnp.array([0, 1, 1], dtype)  # type: ignore[operator]
+    bias = (runs.log_partition_stderr**2).mean() * jnp.array([0, 1, 1], dtype)
     stderrs = lax.stop_gradient(jnp.hypot(influences.std(1, ddof=1) / math.sqrt(count), bias))
     undersampled = is_undersampled(plug_in, left_out, count)
     status = first_status(
