@@ -87,10 +87,10 @@ def betting(
         >>> import numpy as np
         >>> import wcgibbs as wg
         >>> losses = np.random.default_rng(0).beta(1, 6, 2000)
-        >>> print(f"{wg.worst_case_risk(losses, 0.1):.2f}")
-        0.20
-        >>> print(f"{wg.bounds.betting(losses, 0.1, low=0, high=1):.2f}")
-        0.21
+        >>> print(f"{wg.worst_case_risk(losses, 0.1):.3f}")
+        0.207
+        >>> print(f"{wg.bounds.betting(losses, 0.1, low=0, high=1):.3f}")
+        0.218
     """
     if max_weight is None and (weights is not None or cluster is not None):
         raise ValueError(
