@@ -122,7 +122,8 @@ def census(folder: Path) -> Iterator[Split]:
         unused, parts = ["id", "year", "employed", "prediction", split_on], []
         for table in tables:
             kept = table.sample(min(len(table), _MOST_ROWS), random_state=seed)
-            parts += [np.float64(kept.employed != kept.prediction), kept.drop(columns=unused)]
+            errors = (kept.employed != kept.prediction).to_numpy(float)
+            parts += [errors, kept.drop(columns=unused)]
         return Shift(f"employment: {name}", *parts)
 
     later = new.merge(labels).query("year == 2018")

@@ -50,10 +50,11 @@ def case(metric: str, rows: int, moved: float, by_user: bool = False) -> Case:
         few = np.where(rng.permutation(rows) < _LABELS, new_labels, np.nan)
         some, every = (build(x, new[:, 0]) for x in (few, new_labels))
         blind, partly, fully = run(), run(new_losses=some), run(new_losses=every)
+        low, high = np.array([fully.from_labels_low, fully.from_labels_high])
         return {
             "estimate, no labels": blind.low <= truth() <= blind.high,
             f"estimate, {_LABELS} labels": partly.low <= truth() <= partly.high,
-            "`from_labels`, all labels": fully.from_labels_low <= 0 <= fully.from_labels_high,
+            "`from_labels`, all labels": low <= 0 <= high,
         }
 
     name = f"{metric}, {rows:,} rows{' of 50 users' * by_user}, the score moved by {moved:g}"
