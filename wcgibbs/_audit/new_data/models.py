@@ -63,7 +63,7 @@ def cross_fit(
     """Fits both models. `losses` are those of the reference rows."""
     ensemble, count = import_extra("sklearn.ensemble", "shift"), fold_count(old, new)
     fold_of = np.concatenate([side.units.folds(count, generator) for side in (old, new)])
-    is_new = np.repeat(np.int8([0, 1]), [len(old.rows), len(new.rows)])
+    is_new = np.repeat(np.array([0, 1], np.int8), [len(old.rows), len(new.rows)])
     targets = (losses - old.shares @ losses) / (np.ptp(losses) or 1)
     targets /= np.sqrt(old.shares @ targets**2) or 1
     fine = [column.feature.codes for column in columns]
