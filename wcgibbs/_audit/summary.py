@@ -239,10 +239,10 @@ def _next_steps(report: AuditRecord, standing: Standing) -> list[str]:
 
 def _rows_to_look_at(report: AuditRecord) -> Slice | Group | None:
     """The worst weak spot, or else a broad slice or a group that misses the limit."""
+    if narrow := narrow_slices(report):
+        return narrow[0]
     others: list[Slice | Group] = [*report.slices, *_worst_groups(report)]
-    return next(
-        iter(narrow_slices(report) or [x for x in others if _misses_limit(report, x)]), None
-    )
+    return next((x for x in others if _misses_limit(report, x)), None)
 
 
 def _misses_limit(report: AuditRecord, rows: Slice | Group) -> bool:
