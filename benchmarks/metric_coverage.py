@@ -1,6 +1,6 @@
 """How often the intervals on metrics are right: `python -m benchmarks.metric_coverage`.
 
-It prints the table on metrics in docs/auditing.md. The true curve of a ratio is solved here with
+It prints the figures on metrics in docs/auditing.md. The true curve of a ratio is solved here with
 SciPy. That of AUC is the library's own local optimum on a fine grid of the true distribution.
 """
 
