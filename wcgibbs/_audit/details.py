@@ -52,7 +52,7 @@ def _any_row_blocks(report: AuditRecord, digits: int) -> list[str | Table]:
             f"that no row can score outside [{low:g}, {high:g}]. They hold for one look at the "
             "data: if you audit again as rows arrive, they fail more often."
         )
-    within = "" if report.ball == "KL" else f", within the {report.ball} ball"
+    within = "" if report.ball == yardstick.DEFAULT_BALL else f", within the {report.ball} ball"
     return [f"If any row may become more common{within}:", formats.table_of(columns), *notes]
 
 

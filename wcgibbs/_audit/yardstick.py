@@ -9,6 +9,7 @@ from wcgibbs.balls import KL, Ball
 
 TITLE = "a tenth grows to"
 SMALL_SHIFT = 0.2  # A shift is small if a tenth of the rows grows to no more than this share.
+DEFAULT_BALL = "KL"  # A report names its ball only if the user chose another.
 _TENTH = 0.1
 
 
@@ -45,7 +46,7 @@ def phrase(yardsticks: Mapping[float, float], gamma: float) -> str:
 
 def explanation(ball: str) -> str:
     measure = "the Kullback-Leibler (KL) divergence of the new mix from the old one"
-    measure = measure if ball == "KL" else f"the radius of the {ball} ball"
+    measure = measure if ball == DEFAULT_BALL else f"the radius of the {ball} ball"
     return (
         "A shift changes the mix of the data: some kinds of row become more common, and others "
         f"less. Gamma is its size, {measure}. As a yardstick, the table shows the share that a "
