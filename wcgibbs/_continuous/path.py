@@ -56,7 +56,7 @@ class _State(NamedTuple):
     run: Tempering
     variances: Array
     path: Path
-    count: Array
+    num_kept: Array
     pending: Array
 
 
@@ -104,10 +104,10 @@ def trace_path(key: Array, target: Target, first: Tempering, gammas: Array) -> P
             lax.cond(pending.any(), next_run, lambda run, _: run, run, step),
             state.variances + added_variances(weights, run.ancestors),
             Path(
-                jax.tree.map(lambda kept, new: kept.at[state.count].set(new), stages, stage),
-                jnp.where(served, state.count, slots),
+                jax.tree.map(lambda kept, new: kept.at[state.num_kept].set(new), stages, stage),
+                jnp.where(served, state.num_kept, slots),
             ),
-            state.count + served.any().astype(jnp.int32),
+            state.num_kept + served.any().astype(jnp.int32),
             pending,
         )
 

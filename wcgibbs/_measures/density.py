@@ -60,6 +60,7 @@ class Density:
 def as_pytree_function(function: Any, name: str) -> Callable[..., Any]:
     """The function as an argument of `jit`. New values in a `Quadratic` then compile nothing."""
     is_pytree = isinstance(function, Partial | Quadratic) and all(
-        isinstance(leaf, jax.typing.ArrayLike) for leaf in jax.tree.leaves(function)
+        isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float)
+        for leaf in jax.tree.leaves(function)
     )
     return function if is_pytree else Partial(Function(function, name))
