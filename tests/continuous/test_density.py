@@ -195,6 +195,7 @@ def test_the_gibbs_gap_of_a_mean():
         (lambda d, k: wg.worst_case(d, np.ones(4), 1.0, key=k), "loss must be a function"),
         (lambda d, k: wg.worst_case(d, jnp.sin, 1.0, key=k), "a scalar for one point"),
         (lambda d, k: wg.worst_case(d, jnp.sum, 1.0, key=k, ball=wg.balls.CVaR()), "d.*samples"),
+        (lambda d, k: wg.worst_case(d, wg.Quadratic(1.0), 1.0, key=k), "one point of 1"),
         (lambda d, k: wg.tilt(d, jnp.sum, 1.0), "call gibbs_smc"),
         (lambda d, k: wg.gibbs_gap(d, d, jnp.dot, 3, 1.0), "num_datasets="),
         (lambda d, k: wg.gibbs_gap(d, d, jnp.dot, 3, 1, key=k, num_datasets=9), "empirical"),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import jax
+import numpy as np
 from jax.tree_util import Partial
 
 from wcgibbs._core.pytree import Function, PyTree, pytree_dataclass
