@@ -255,7 +255,7 @@ def test_the_stored_fields_are_those_that_the_manual_lists():
         (stored["columns"][0]["worst"], group),
         (stored["feature_curve"], interval),
         (stored["slices"][0], "description rows share mean low high"),
-        (stored["certificate"], "loss_range level gamma risk breaking_gamma"),
+        (stored["certificate"], "loss_range level gamma risk breaking_gamma max_weight"),
         (pair, f"format_version rows ball clusters means curves differences warnings {named}"),
         (pair["curves"]["a"], f"{curve} low high effective_rows"),
         (pair["differences"][0], f"a b {interval} crossings"),
