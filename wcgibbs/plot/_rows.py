@@ -121,7 +121,7 @@ def group_lifts(report: Audit, ax: Axes | None = None) -> Axes:
     if len(groups) > bars:
         lowest = max(bars // 4, 1)
         groups = groups[: bars - lowest] + groups[-lowest:]
-    ax = drawing.axes(ax, f"worst-case share / share, at gamma = {report.gamma:.3g}", "")
+    ax = drawing.axes(ax, f"worst-case share / share,\nat gamma = {report.gamma:.3g}", "")
     lifts = np.array([group.lift for group in groups])
     rows = drawing.label_rows(ax, [group.name for group in groups])
     ax.barh(rows, lifts - 1, left=1, color=np.where(lifts > 1, "C3", "C0"))
