@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import wcgibbs as wg
 from benchmarks import peers
 from benchmarks.harness import Record, jitted, race
+from benchmarks.kernel import units
 from benchmarks.machine import version
 from benchmarks.problems import exact_power, exact_share, losses_of, relative_error
 
@@ -96,7 +96,7 @@ def short_solves(quick: bool) -> Iterator[Record]:
     # Whole weights let the reference answer repeat each loss in place of weighting it.
     counts = np.random.default_rng(1).integers(1, 50, losses.shape)
     weights = counts.astype(np.float32)
-    calls = {"unit": jitted(lambda x, w: (jnp.exp(x) * w).sum(), losses.ravel(), weights.ravel())}
+    calls = units(losses, weights)
     for name in "ChiSquare", "TotalVariation":
         risk = partial(wg.worst_case_risk, gamma=CASES[name].gamma, axis=1, ball=CASES[name].ball)
         calls[name] = jitted(lambda x, w, risk=risk: risk(x, weights=w), losses, weights)

@@ -23,6 +23,12 @@ def _unit(losses: Array, weights: Array | None = None) -> Array:
     return jnp.exp(losses).sum() if weights is None else (jnp.exp(losses) * weights).sum()
 
 
+def units(*arrays: np.ndarray) -> dict[str, Callable[[], Array]]:
+    """The unit; and for a table, the same on a flat copy, which XLA sums faster than short rows."""
+    flat = {"unit, flattened": jitted(_unit, *map(np.ravel, arrays))} if arrays[0].ndim > 1 else {}
+    return {"unit": jitted(_unit, *arrays)} | flat
+
+
 def _case(
     name: str,
     unit: tuple[np.ndarray, ...],
@@ -32,13 +38,12 @@ def _case(
     tolerance: float,
     quick: bool,
 ) -> Iterator[Record]:
-    # XLA sums a vector faster than a table of short rows, so the vector is the stricter unit.
-    calls = {"unit": jitted(_unit, *map(np.ravel, unit)), "wcgibbs": jitted(function, *arguments)}
+    calls = units(*unit) | {"wcgibbs": jitted(function, *arguments)}
     if not quick:
         exported = jax.export.export(jax.jit(function))(*arguments)
         calls["wcgibbs, JAX solver"] = jitted(exported.call, *arguments)
     for method, (seconds, found) in race(calls, quick).items():
-        checked = (None, None) if method == "unit" else (error(found), tolerance)
+        checked = (None, None) if method.startswith("unit") else (error(found), tolerance)
         yield Record(name, method, unit[0].size, seconds, *checked)
 
 

@@ -15,9 +15,10 @@ add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-trappi
 # linker keeps the first, and that one must run on every processor.
 set(instruction_sets baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND instruction_sets avx2)
+  list(APPEND instruction_sets avx2 avx512)
   set(flags_avx2 -mavx2 -mfma)
-  add_compile_definitions(WCGIBBS_HAS_AVX2)
+  set(flags_avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
+  add_compile_definitions(WCGIBBS_FOR_X86)
 endif()
 foreach(instructions ${instruction_sets})
   foreach(real float double)

@@ -132,7 +132,7 @@ class Batch {
   void transpose(Vec* into, Entry entry) const {
     for (int64_t i = 0; i < size(); ++i) {
       Vec column{};
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int j = 0; j < kWidth; ++j) column[j] = entry(lanes_[j], i);
       into[i] = column;
     }

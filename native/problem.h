@@ -53,7 +53,8 @@ using Workers = std::function<void(int64_t count, const Job& job)>;
 
 // solve.cc is compiled once for each precision and instruction set, under these names.
 using Solver = void(const Problem&, const Workers&);
-Solver solve_float_baseline, solve_double_baseline, solve_float_avx2, solve_double_avx2;
+Solver solve_float_baseline, solve_float_avx2, solve_float_avx512;
+Solver solve_double_baseline, solve_double_avx2, solve_double_avx512;
 
 // The best solvers that this processor can run.
 struct Solvers {
@@ -63,7 +64,11 @@ struct Solvers {
 };
 
 inline Solvers best_solvers() {
-#ifdef WCGIBBS_HAS_AVX2
+#ifdef WCGIBBS_FOR_X86
+  if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512bw")) {
+    return {"AVX-512", solve_float_avx512, solve_double_avx512};
+  }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return {"AVX2", solve_float_avx2, solve_double_avx2};
   }

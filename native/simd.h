@@ -26,7 +26,9 @@ constexpr int kMantissa = Limits::digits - 1, kBias = Limits::max_exponent - 1;
 constexpr Real operator""_r(long double value) { return static_cast<Real>(value); }
 constexpr Real kLog2 = 0.69314718055994530942_r;
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+constexpr int kBytes = 64;
+#elif defined(__AVX2__)
 constexpr int kBytes = 32;
 #else
 constexpr int kBytes = 16;
@@ -73,7 +75,18 @@ Vec where(Mask condition, A chosen, B otherwise) {
 inline Vec only(Mask condition, Vec value) { return (Vec)(condition & (Mask)value); }
 
 // `max` and `min` return their second argument if either is NaN.
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+inline bool any(Mask mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
+// A mask of -1 keeps every slot. The unmasked forms can draw a false warning from GCC 12.
+inline Vec max(Vec a, Vec b) {
+  return kSingle ? (Vec)_mm512_maskz_max_ps(-1, (__m512)a, (__m512)b)
+                 : (Vec)_mm512_maskz_max_pd(-1, (__m512d)a, (__m512d)b);
+}
+inline Vec min(Vec a, Vec b) {
+  return kSingle ? (Vec)_mm512_maskz_min_ps(-1, (__m512)a, (__m512)b)
+                 : (Vec)_mm512_maskz_min_pd(-1, (__m512d)a, (__m512d)b);
+}
+#elif defined(__AVX2__)
 inline bool any(Mask mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 inline Vec max(Vec a, Vec b) {
   return kSingle ? (Vec)_mm256_max_ps((__m256)a, (__m256)b)

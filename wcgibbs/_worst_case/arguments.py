@@ -33,7 +33,7 @@ def as_ball(ball: Ball | None, shape: tuple[int, ...], padded: bool = False) -> 
 
 def require_kl_ball(ball: Ball | None, kind: str, draws: str) -> None:
     """Refuses any other ball around a continuous law. `draws` is the code that samples the law."""
-    if ball is not None and getattr(ball, "_name", None) != KL()._name:
+    if ball is not None and not (isinstance(ball, Ball) and ball._is_tilt and not ball._per_row):
         raise ValueError(
             f"a {kind} has a worst case only in the KL ball; got ball={ball!r}. To reweight its "
             f"draws in that ball, pass Measure.empirical({draws}) as the reference"

@@ -27,16 +27,16 @@ def _target() -> str:
 
 def solve_natively(levels: Levels, atoms: Atoms, gammas: Array) -> Solution:
     """The solution in each lane, at each of its radii. The lanes' axes lead in the result."""
-    structure = jax.tree.structure((atoms, gammas))
+    leaves, structure = jax.tree.flatten((atoms, gammas))
     # The same trees, in which each array is replaced by a flag for each level: does it map it?
-    flags = np.array(levels, bool).reshape(len(levels), structure.num_leaves).T
+    flags = np.array(levels, bool).reshape(len(levels), len(leaves)).T
     atom_flags, gamma_flags = jax.tree.unflatten(structure, list(flags))
 
     def in_rows(array: Array, mapped: np.ndarray) -> Array:
         """A row for each lane. A level that does not map the array gets an axis of length 1."""
         lengths = iter(array.shape)
         lanes = [next(lengths) if flag else 1 for flag in mapped]
-        return array.reshape(1, *lanes, math.prod(lengths))
+        return array.reshape(*lanes or [1], math.prod(lengths))
 
     # A mask beside weights is ignored, as in `Atoms`. With no weights, the operand is not read.
     name = next((name for name in _WEIGHTINGS if getattr(atoms, name) is not None), "losses")
@@ -51,7 +51,7 @@ def solve_natively(levels: Levels, atoms: Atoms, gammas: Array) -> Solution:
         absolute=atoms.absolute,
         rounding=np.float64(atoms.rounding),
     )
-    shape = (*lanes[1:], *gammas.shape[gamma_flags.sum() :])
+    shape = (*lanes[: len(levels)], *gammas.shape[gamma_flags.sum() :])
     risk, beta, log_mass, *tilt, inverse_scale, status, steps = (x.reshape(shape) for x in results)
     point = ScaledTilt(Tilt(*tilt), inverse_scale)
     return Solution(risk, beta, point.tilt.kl, log_mass, status, steps, point)
