@@ -9,6 +9,7 @@ import pytest
 
 import wcgibbs as wg
 from tests.oracle import close, numpy_worst_case, shaped_losses
+from wcgibbs._backend import native
 
 SIZE = 70_003  # More than one block of the histogram.
 SIZE_64 = 170_003  # Enough for the finer bins of float64.
@@ -101,7 +102,8 @@ def test_hessian_of_a_curve():
 def test_scratch_memory_does_not_grow_with_the_radii(function):
     losses = shaped_losses("logistic", 1_000_000)
     memory = jax.jit(function).lower(losses, np.ones(256, np.float32)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < losses.nbytes
+    # On a CPU, the untuned reductions store each of their terms, whatever the number of radii.
+    assert memory.temp_size_in_bytes < (8 if native.plain_only() else 1) * losses.nbytes
 
 
 @pytest.mark.exhaustive
