@@ -28,6 +28,7 @@ from wcgibbs.metrics import Metric
 from wcgibbs.metrics._builders import as_metric
 
 _LEAST_ROWS, _LEAST_CLUSTERS = 20, 10
+_LEAST_EFFECT = 0.1
 
 
 def audit_shift(
@@ -195,7 +196,8 @@ def _from_columns(
     overlap = 1.0 if matched.all() else float(new.shares[matched].sum())
     expected, weights, effective = UNKNOWN, np.full(len(live), np.nan), 0.0
     if overlap >= estimates.LEAST_OVERLAP:
-        shares = balance(columns, scores, old.rows, old.shares, new.rows, new.shares, matched)
+        start = estimates.by_classifier(old, scores)
+        shares = balance(columns, scores, old.rows, start, new.rows, new.shares)
         effective = estimates.effective_rows(shares)
         if effective >= estimates.LEAST_EFFECTIVE_ROWS:
             expected = estimates.without_labels(reference, new, shares, overlap)
@@ -273,6 +275,8 @@ def _made_typical(
     rows, shares, units = labelled.side
     if len(rows) == len(new.rows):
         return labelled
+    # A column that did not matter in the reference may matter to the new labels.
+    scores = scores._replace(effects=scores.effects.clip(_LEAST_EFFECT))
     shares = balance(columns, scores, rows, shares, new.rows, new.shares)
     if move := estimates.left_unlabelled(columns, Side(rows, shares, units)):
         warnings.append(wording.about_untypical_labels(*move))

@@ -19,6 +19,7 @@ from wcgibbs.metrics._ratios import Mean
 LEAST_OVERLAP, LEAST_EFFECTIVE_ROWS = 0.15, 10
 _LARGEST_RATIO = 30
 _SMALL_SHARE = 0.05
+_ROWS_FOR_HALF_POWER = 300
 
 
 class Estimate(NamedTuple):
@@ -76,6 +77,16 @@ def distance(old: Side, new: Side, scores: Scores) -> float:
     """
     ratios = np.exp(np.minimum(scores.log_ratio[old.rows], np.log(_LARGEST_RATIO)))
     return max(float(new.shares @ scores.log_ratio[new.rows] + old.shares @ (1 - ratios)), 0.0)
+
+
+def by_classifier(old: Side, scores: Scores) -> np.ndarray:
+    """The reference's importance weights, flattened by a power that nears 1 as its rows grow.
+
+    The classifier's ratios are noisy on few rows, and follow columns that the loss ignores.
+    """
+    power = old.units.effective / (old.units.effective + _ROWS_FOR_HALF_POWER)
+    bound = np.log(_LARGEST_RATIO)
+    return old.shares * np.exp(power * scores.log_ratio[old.rows].clip(-bound, bound))
 
 
 def without_labels(old: Labelled, new: Side, shares: np.ndarray, overlap: float) -> Estimate:

@@ -1,7 +1,7 @@
-"""Two cross-fitted models of the columns: which table a row is from, and what its loss is.
+"""Two models of the columns: which table a row is from, and what its loss is.
 
-Each row is scored by a model that saw neither it nor its cluster, so a pattern that is only noise
-cannot pass for a shift.
+Both use boosted trees; those for the loss fit what the additive model leaves. Each row is scored by
+trees that saw neither it nor its cluster, so a pattern that is only noise cannot pass for a shift.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wcgibbs._audit.features import MISSING
+from wcgibbs._audit.new_data.additive import fit_additive
 from wcgibbs._audit.new_data.columns import CODES, Column
 from wcgibbs._audit.units import Units
 from wcgibbs._inputs.extras import import_extra
@@ -42,10 +43,12 @@ class Scores(NamedTuple):
     Attributes:
         log_ratio: The log of the new table's density over the reference's, at the row's columns.
         loss: The predicted loss, less the mean, in standard deviations of the loss.
+        effects: For each column, how much it moves the loss, in the same units.
     """
 
     log_ratio: np.ndarray
     loss: np.ndarray
+    effects: np.ndarray
 
 
 def fold_count(old: Side, new: Side) -> int:
@@ -70,7 +73,9 @@ def cross_fit(
     coarse = [_coarse(column, is_new) for column in columns]
     is_label = np.array([not column.feature.ordered for column in columns])
     most = min(_MOST_FITTED_ROWS, _MOST_CELLS // len(columns))
-    scores = Scores(np.zeros(len(fold_of)), np.zeros(len(fold_of)))
+    smooth, effects = fit_additive(columns, old.rows, old.shares, targets)
+    targets -= smooth[old.rows]
+    scores = Scores(np.zeros(len(fold_of)), smooth, effects)
     for fold in range(count):
         held_out, seed = np.flatnonzero(fold_of == fold), int(generator.integers(2**31))
         of_old, of_new = (_split(x, fold_of[x.rows] != fold, most, generator) for x in (old, new))
@@ -90,7 +95,7 @@ def cross_fit(
             for (a, u), (b, v) in zip(of_old, of_new, strict=True)
         ]
         scores.log_ratio[held_out] = _predict(classifier, coarse, is_label, is_new, parts, held_out)
-        # The trees are small and shrunken, because a loss is mostly noise.
+        # The trees are small and shrunken, because what is left is mostly noise.
         fitted = len(of_old[0][0])
         regressor = ensemble.HistGradientBoostingRegressor(
             learning_rate=0.15,
@@ -102,7 +107,7 @@ def cross_fit(
             random_state=seed,
         )
         parts = [(rows, shares * fitted) for rows, shares in of_old]
-        scores.loss[held_out] = _predict(regressor, fine, is_label, targets, parts, held_out)
+        scores.loss[held_out] += _predict(regressor, fine, is_label, targets, parts, held_out)
         tick()
     return scores
 
