@@ -73,7 +73,8 @@ def test_recall_has_clopper_and_pearsons_interval_even_with_no_miss():
 
 def test_limits_at_and_past_the_ends_of_the_range():
     metric = metrics.precision(Y, GUESS)
-    found = [wg.audit(metric, gammas=[5], limit=x) for x in (2, 0, -1)]
+    with pytest.warns(UserWarning, match="runs from 0 to 1"):
+        found = [wg.audit(metric, gammas=[5], limit=x) for x in (2, 0, -1)]
     close([x.breaking_gamma for x in found], [0, -np.log(np.mean(~(Y & GUESS))), np.inf], 1e-9)
     assert found[0].curve.risk[0] == 0 and found[0].curve.status[0] == wg.Status.SATURATED
 

@@ -271,3 +271,42 @@ def test_a_model_with_no_errors_still_gets_an_interval():
     report = wg.audit_shift(np.zeros(100), np.zeros(100), np.zeros(10_000))
     assert (report.estimate, report.low) == (0, 0)
     assert report.high == pytest.approx(binomtest(0, 100).proportion_ci().high, rel=0.01)
+
+
+def test_a_handful_of_labels_do_not_swing_the_estimate(unlabelled):
+    one = wg.audit_shift(ERRORS, TABLE, NEW_TABLE, new_losses=some(np.ones(ROWS), 1))
+    assert one.estimate == pytest.approx(unlabelled.estimate) and one.measured == 1
+    assert "The labels alone give 1," in " ".join(str(one).split())
+
+
+@pytest.mark.exhaustive
+def test_labels_on_one_kind_of_row_give_no_verdict_on_the_others():
+    only_easy = np.where(NEW_TABLE["x"] < 0, 0, np.nan)
+    report = wg.audit_shift(ERRORS, TABLE, NEW_TABLE, new_losses=only_easy, limit=0.3)
+    assert report.verdict == "unclear" and report.high > true_error(0.8)
+
+
+@pytest.mark.exhaustive
+def test_new_labels_are_seen_in_a_column_of_very_many():
+    old, new = (np.char.add(x, (np.arange(ROWS) % 400).astype(str)) for x in ("old", "new"))
+    report = wg.audit_shift(ERRORS, old, new)
+    assert report.overlap == 0 and report.columns[0].new_share == pytest.approx(1)
+
+
+@pytest.mark.exhaustive
+def test_the_advice_names_a_column_that_did_harm():
+    rng = np.random.default_rng(0)
+    old, new = rng.normal(size=(2, ROWS, 4))
+    new += 0.5
+    report = wg.audit_shift(old @ [-1.5, 1.2, 0.7, 0.7], old, new)
+    assert report.columns[0].name == "0" and 'by the column "1"' in " ".join(str(report).split())
+
+
+@pytest.mark.exhaustive
+def test_columns_that_the_loss_ignores_cost_a_small_table_little():
+    misses = []
+    for rng in map(np.random.default_rng, range(8)):
+        old, new = rng.normal(size=(2, 300, 41))
+        new[:, 1:] += 0.2
+        misses.append(wg.audit_shift(old[:, 0] + rng.normal(size=300), old, new).estimate)
+    assert np.sqrt(np.mean(np.square(misses))) < 2 * np.sqrt(2 / 300)  # Two standard errors.

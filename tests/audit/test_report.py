@@ -49,7 +49,9 @@ def test_no_error_in_few_rows_is_no_ground_for_confidence():
 def test_the_opening_explains_one_radius_by_the_yardstick():
     report = wg.audit(ERRORS, gammas=[0.001, 1], limit=0.2, shift_in={"x": np.arange(1000) % 7})
     opening = text_of(report).partition("Where the model is weakest")[0]
-    assert f"a tenth of the rows growing to 20% (gamma = {TO_A_FIFTH:.4g})" in opening
+    assert (
+        f"as if a group grew from a tenth of the rows to 20% (gamma = {TO_A_FIFTH:.4g})" in opening
+    )
     assert opening.count("gamma") == 1
     low, high = stats.binomtest(100, 1000).proportion_ci()
     assert f"from 1,000 rows, is {low:.4g} to {high:.4g}" in opening

@@ -107,7 +107,10 @@ def test_several_losses_are_compared_and_each_is_gated(capsys):
 def test_a_report_on_several_models_says_each_thing_once(capsys):
     assert main(["audit", "a.csv", "--loss", "error", "steady", "--limit", "0.4"]) == 0
     paragraphs = capsys.readouterr().out.strip().split("\n\n")
-    assert paragraphs[1].startswith("error. Verdict: holds")
+    assert paragraphs[1].startswith("Model error. Verdict: holds")
+    assert sum("Verdict" in x for x in paragraphs) == 2
+    order = [x for x in paragraphs if "What to do next" in x or "Kullback-Leibler" in x]
+    assert "Kullback-Leibler" in order[-1]
     assert sum("Kullback-Leibler" in x for x in paragraphs) == 1
     caveats = paragraphs[paragraphs.index("Caveats\n-------") + 1 :]
     assert caveats == [x for x in paragraphs if x.startswith("Warning:")]

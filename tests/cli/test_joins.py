@@ -108,3 +108,22 @@ def test_long_predictions_are_joined_to_their_labels():
 )
 def test_long_format_that_is_not_complete(text, parts, capsys):
     assert_refused(save(text), BY_MODEL, parts, capsys)
+
+
+@pytest.mark.parametrize("key", ["filename", None])
+def test_any_shared_key_in_another_order_stops_a_join_by_position(key, capsys):
+    frame = pd.DataFrame({"loss": LOSSES, "site": SITES, "fold": [0, 1] * 3}).rename_axis(key)
+    frame[["loss", "fold"]].to_csv("a.csv")
+    frame[["site"]].iloc[ORDER].to_csv("b.csv")
+    assert_refused("a.csv", f"{BY_SITE} --join b.csv", f"another order|--on {key or ''!r}", capsys)
+    frame[["site"]].assign(fold=[1, 0] * 3).to_csv("b.csv")
+    assert_clean(read("a.csv", f"{BY_SITE} --join b.csv"))
+
+
+def test_an_example_with_no_prediction_stops_an_audit(capsys):
+    save("id,y\n1,0\n2,1\n3,1\n", "b.csv")
+    name, flags = save("id,p\n2,0\n1,0\n"), "--label y --prediction p --metric error"
+    flags += " --join b.csv --on id"
+    assert_refused(name, flags, "1 row of b.csv|id = '3' (row 4)|--subset", capsys)
+    inputs = read(name, f"{flags} --subset")
+    assert inputs.losses["p"].tolist() == [1, 0] and "Left out 1 row" in inputs.warnings[0]

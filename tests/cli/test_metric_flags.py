@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 from sklearn import metrics
 
-from tests.cli.files import assert_refused, save
+from tests.cli.files import assert_refused, read, save
 from wcgibbs._cli.arguments import parse
 from wcgibbs._cli.commands import _as_metric
 from wcgibbs._cli.inputs import audit_inputs
@@ -85,3 +85,49 @@ def test_partial_credit_is_an_accuracy_only_with_at_least():
 def test_the_positive_class_is_not_guessed(flags, parts, capsys):
     name = save("y,p\nspam,spam\nham,spam\n")
     assert_refused(name, f"--label y --prediction p --metric f1 {flags}", parts, capsys)
+
+
+@pytest.mark.parametrize("name", ["precision", "recall", "f1", "auc"])
+def test_one_column_can_score_the_class_that_is_not_the_positive_one(name):
+    flags = f"--label is_dog --prediction dog --metric {name} --positive false"
+    expected = metrics.roc_auc_score(IS_DOG, CHANCE)
+    if name != "auc":
+        expected = getattr(metrics, f"{name}_score")(IS_DOG, CHANCE >= 0.5, pos_label=0)
+    assert value_of(f"{flags} --classes false true") == pytest.approx(expected)
+    name = save("is_dog,dog\n" + "1,.8\n0,.3\n0,.2\n" * 20)
+    assert "may score the other one" in " ".join(read(name, flags).warnings)
+    assert "other one" not in " ".join(read(name, f"{flags} --classes 0 1").warnings)
+
+
+def test_any_ratio_of_two_columns(capsys):
+    assert value_of("--loss number --per dog") == pytest.approx(TRUTH.sum() / CHANCE.sum())
+    assert_refused("a.parquet", "--loss number --per logit", "'logit'|negative", capsys)
+
+
+def test_a_mark_for_no_label_gets_a_warning():
+    flags = "--label y --prediction p --metric accuracy"
+    assert "label -100" in read(save("y,p\n0,0\n1,1\n-100,1\n"), flags).warnings[0]
+    assert not read(save("y,p\n0,0\n1,-1\n-1,1\n"), flags).warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("y,p\n1,13.06%\n0,5%\n", "percentages"),
+        ('y,p\n1,"[[-3.4, 0], [-1, 1]]"\n', "nested lists"),
+        ("y,p\n1,\"[{'label': 1, 'score': 0.9}]\"\n", "records"),
+        ("y,p\n\\N,1\n0,0\n", "must hold a class|row 2"),
+        ("y p\n1 1\n", "separated by spaces"),
+        ("1.0e+00 0.0e+00\n0.0e+00 0.0e+00\n", "no header"),
+        ('"y"\t"p"\n"1"\t0\t1\n', "write.table"),
+    ],
+    ids=range(7),
+)
+def test_a_form_that_is_not_read_is_named(text, parts, capsys):
+    assert_refused(save(text), "--label y --prediction p --metric accuracy", parts, capsys)
+
+
+def test_files_joined_end_to_end_lose_their_second_header():
+    shard, flags = "\ufefftrue,guess\na,a\nb,a\n", "--label true --prediction guess --metric error"
+    assert read(save(shard * 2), flags).losses["guess"].tolist() == [0, 1, 0, 1]
+    assert read(save("0,1\n0,1\n1,1\n"), "--loss 0").losses["0"].tolist() == [0, 1]

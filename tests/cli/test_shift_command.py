@@ -114,3 +114,40 @@ def test_new_labels_that_cannot_be_used():
     assert "'-1' never occur" in read(old, "y,p,site\n-1,0,a\n0,0,a\n", flags)[1].warnings[0]
     with pytest.raises(SystemExit, match="2"):
         read(old, old, f"{flags} y")
+
+
+def test_a_mark_for_no_label_in_most_rows_stops_the_command():
+    with pytest.raises(ValueError, match=r"'-1' never occur.*leave those cells blank"):
+        read("y,p,site\n0,0,a\n1,0,b\n", "y,p,site\n-1,0,a\n-1,0,a\n0,0,a\n", ERROR)
+
+
+@pytest.mark.parametrize("blank", ["", "NA"])
+def test_a_column_with_no_value_in_one_file_is_missing_there(blank):
+    full, empty = "l,x\n1,1.5\n2,2.5\n", f"l,x\n1,{blank}\n2,{blank}\n"
+    for step in (1, -1):
+        inputs = read(*[full, empty][::step], "--loss l --shift-in x")[::step]
+        np.testing.assert_equal(
+            [x.columns["shift_in"]["x"] for x in inputs], [[1.5, 2.5], [np.nan] * 2]
+        )
+
+
+def test_a_few_new_labels_may_come_in_a_file_of_their_own():
+    new, flags = "id,p,site\n3,0,a\n4,0,a\n5,0,b\n", f"{ERROR} --join c.csv --on id"
+    save("id,y\n5,1\n3,0\n", "c.csv")
+    inputs = read("id,y,p,site\n1,0,0,a\n2,1,0,b\n", new, flags)[1]
+    np.testing.assert_equal(inputs.losses["p"], [0, np.nan, 1])
+    assert "lacks the key of 1 row" in inputs.warnings[0]
+    with pytest.raises(ValueError, match=r"a\.csv: the key of 2 rows is missing"):
+        read("id,p,site\n1,0,a\n2,0,b\n", new, flags)
+
+
+@pytest.mark.exhaustive
+def test_a_ratio_is_estimated_and_audited_in_its_own_direction(capsys):
+    rows(200).assign(sold=lambda x: 2 * (x.site == "b"), visits=1).to_csv("old.csv")
+    flags = "--loss sold --per visits --at-least 1.2"
+    status, report, _ = run("new.json", f"{flags} --shift-in site --gate estimate", capsys)
+    assert status == 1 and report["metric"] == "sold per visits"
+    assert report["estimate"] == pytest.approx(2 * 0.4, abs=0.01)
+    assert main(["audit", "old.csv", *flags.split(), "--gamma", "0.1", "--json", "-"]) == 0
+    needed = 0.6 * np.log(0.6 / 0.8) + 0.4 * np.log(0.4 / 0.2)
+    assert json.loads(capsys.readouterr().out)["breaking_gamma"] == pytest.approx(needed)

@@ -190,3 +190,15 @@ def test_an_influence_is_the_slope_as_mass_moves_to_a_row(metric):
     steps = 1e-6 * (np.eye(N) - P)
     slopes = [(metric._value(P + step) - metric._value(P - step)) / 2e-6 for step in steps]
     np.testing.assert_allclose(metric._influence(W), slopes, atol=1e-7)
+
+
+def test_classes_that_are_written_in_two_ways_are_noticed():
+    words = np.where(np.tile(Y, 2), "yes", "no")
+    with pytest.raises(ValueError, match="classes like those of labels"):
+        metrics.f1(words, np.tile(GUESS, 2), positive="yes")
+    with pytest.warns(UserWarning, match="'no' is never predicted") as caught:
+        assert metrics.accuracy(words[:36], np.char.title(words[:36])).value() == 0
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="label -100") as caught:
+        metrics.recall([0, 1, -100], [0, 1, 1], positive=1)
+    assert caught[0].filename == __file__

@@ -4,6 +4,7 @@ Rows of weight 0 are dropped here. The mask `live` marks the rows of the input t
 """
 
 from typing import Any
+from warnings import warn
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from wcgibbs._inputs.frames import as_series, named_columns
 from wcgibbs._inputs.labels import Coded, as_labels, encode
 from wcgibbs._worst_case.arguments import as_ball
 from wcgibbs.balls import Ball
+from wcgibbs.metrics import Metric
 
 _DEFAULT_GAMMAS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _BOOTSTRAP_ROWS = 400_000  # The bootstrap at one radius costs as much as solving this many rows.
@@ -42,12 +44,15 @@ def as_report_gammas(gammas: ArrayLike | None, rows: int) -> np.ndarray:
     return gammas
 
 
-def as_limit(limit: ArrayLike | None) -> float | None:
+def as_limit(limit: ArrayLike | None, metric: Metric) -> float | None:
     if limit is None:
         return None
     array = as_array(limit, "limit")
     if array.size != 1 or np.isnan(number := as_rows(array.reshape(1), "limit").item()):
         raise ValueError(f"limit must be a number; got {array}")
+    if metric._link.is_share and not 0 <= number <= 1:
+        scale = f"{metric.name} runs from 0 to 1, so 80% is 0.8"
+        warn(f"The limit of {number:g} is out of range: {scale}.", stacklevel=3)
     return number
 
 

@@ -98,7 +98,8 @@ def audit(
         | {f"shift_in[{name!r}]": column for name, column in shift_in.items()}
     )
     metric = as_metric(losses, "losses")
-    gammas, limit = arguments.as_report_gammas(gammas, metric._size), arguments.as_limit(limit)
+    gammas = arguments.as_report_gammas(gammas, metric._size)
+    limit = arguments.as_limit(limit, metric)
     most_risk = None if limit is None else float(metric._link.risk(limit))
     live, relative = arguments.as_weights(weights, metric._size)
     ball = arguments.live_ball(ball, live)

@@ -195,7 +195,8 @@ class ModelComparison(Report):
         ]
         for other in others:
             columns = formats.curve_columns(self.difference(other, best), "difference", 4)
-            title = f"{show(other)} less {show(best)}. It is clear where its interval leaves out 0:"
+            title = f"The worst {name} of {show(other)} minus that of {show(best)}. A difference "
+            title += "is clear where its interval leaves out 0:"
             blocks += [title, formats.table_of(columns)]
         return [*blocks, *formats.caveat_blocks(self.warnings)]
 

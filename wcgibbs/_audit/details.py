@@ -11,8 +11,8 @@ from wcgibbs._report.blocks import FIGURES, Heading, Table
 
 _GROUPS_SHOWN = 12
 _SHUFFLED = (
-    "Some groups look bad by chance. Shuffling the labels shows how much, so only a figure that "
-    "is worse than the shuffled one is a finding."
+    "Some groups look bad by chance. Dealing the rows to the groups at random shows how much, so "
+    "only a figure that is worse than that of random groups is a finding."
 )
 
 
@@ -71,7 +71,7 @@ def _group_blocks(report: AuditRecord, digits: int) -> list[str | Table]:
         columns = {
             "gamma": formats.number_texts(report.curve.gamma, 4),
             "if only groups shift": formats.number_texts(report.group_curve.risk, digits),
-            "labels shuffled": formats.number_texts(report.shuffled_group_risk, digits),
+            "random groups": formats.number_texts(report.shuffled_group_risk, digits),
         }
         title = f"The worst {show(report.metric)} if only the mix of groups may change."
         blocks += [f"{title} {_SHUFFLED}", formats.table_of(columns)]
@@ -89,7 +89,7 @@ def _column_table(report: AuditRecord, digits: int) -> Table:
             worst = [show(column.worst.labels[column.name]), f"{column.worst.mean:.{digits}g}"]
         risks = [f"{x:.{digits}g}" for x in (column.risk, column.shuffled_risk) if x is not None]
         rows.append([show(column.name), *worst, *risks])
-    header = ["column", "worst group", show(report.metric), "if only it shifts", "labels shuffled"]
+    header = ["column", "worst group", show(report.metric), "if only it shifts", "random groups"]
     return Table(header[: len(rows[0])], rows, "<<>>>"[: len(rows[0])])
 
 

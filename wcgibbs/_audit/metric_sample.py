@@ -39,7 +39,7 @@ def sample_of(
         )
     metric = metric if live.all() else metric._take(live)
     if not np.isfinite(metric._value(weights)):
-        raise ValueError(f"{name}: {metric.name} is not defined, since {metric._undefined}")
+        raise ValueError(f"{metric.name} is not defined for {name}, since {metric._undefined}")
     return MetricSample(metric, weights, ball)
 
 

@@ -105,7 +105,8 @@ def _evidence(report: AuditRecord, standing: Standing, digits: int) -> list[str]
     sentences += _named_columns_against_limit(report) + _certificate_against_limit(report)
     if standing == "too few rows" and report.feature_curve is None:
         return sentences
-    return [*sentences, '"Small" means no larger than a tenth of the rows growing to a fifth.']
+    small = "no larger than if a group grew from a tenth of the rows to a fifth"
+    return [*sentences, f'"Small" means {small}.']
 
 
 def _evidence_with_no_limit(report: AuditRecord, digits: int) -> list[str]:
@@ -225,10 +226,11 @@ def _next_steps(report: AuditRecord, standing: Standing) -> list[str]:
     if worst := _rows_to_look_at(report):
         name = f'slice "{worst.description}"' if isinstance(worst, Slice) else f"group {worst.name}"
         alone = ", which alone misses the limit" * _misses_limit(report, worst)
-        steps.append(
-            f"Look at the rows of the {name}{alone}. Read their errors, add training data like "
-            f"them, and watch whether their share grows from {worst.share:.1%}."
-        )
+        what = "Read their errors, add training data like them, and watch whether their share "
+        what += f"grows from {worst.share:.1%}."
+        if worst.share > BROAD_SHARE:
+            what = "The weakness is broad, so look for a feature that tells those rows apart."
+        steps.append(f"Look at the rows of the {name}{alone}. {what}")
     if not report.shift_in:
         steps.append(
             "Name the columns that could change, with shift_in= or --shift-in. That finds weak "

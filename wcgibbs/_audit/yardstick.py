@@ -35,12 +35,12 @@ def column(yardsticks: Mapping[float, float], gammas: Iterable[float]) -> list[s
 
 
 def phrase(yardsticks: Mapping[float, float], gamma: float) -> str:
-    """Such as "a shift as large as a tenth of the rows growing to 20% (gamma = 0.0444)"."""
+    """Such as "a shift as large as if a group grew from a tenth of the rows to 20% (...)"."""
     if (share := yardsticks.get(float(gamma))) is None or not gamma:
         return f"a shift of size gamma = {gamma:.4g}"
-    size = f"as large as a tenth of the rows growing to {_percent(share)}"
+    size = f"as large as if a group grew from a tenth of the rows to {_percent(share)}"
     if share >= 1:
-        size = "larger than a tenth of the rows replacing all the others"
+        size = "larger than if a group grew from a tenth of the rows to all of them"
     return f"a shift {size} (gamma = {gamma:.4g})"
 
 

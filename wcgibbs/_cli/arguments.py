@@ -33,7 +33,7 @@ _FILES = (
 _STATUS = (
     "Exit status: 0; 1 if --require-gamma or --gate finds the limit reached; 2 on any failure."
 )
-_NOT_IN_EVERY_COMMAND = ("model", "cluster", "gate", "at_least")
+_NOT_IN_EVERY_COMMAND = ("model", "subset", "per", "cluster", "gate", "at_least")
 _NEGATIVE_NUMBER = re.compile(r"-[\d.]+[eE][+-]?\d+|-\d+\.")
 # Each of these was accepted for its flag before a newer flag began with the same letters.
 _ABBREVIATIONS = {
@@ -106,7 +106,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="exit with 1 if this figure for the new rows reaches the limit",
     )
     for command in (audit, gap, shift):
-        _add_rows(command, long_format=command is audit)
+        _add_rows(command, is_audit=command is audit)
         _add_output(command)
         _add_reading(command, dates=command is not gap)
 
@@ -151,8 +151,12 @@ def _add_losses(parser: argparse.ArgumentParser, metrics: list[str]) -> None:
         "for each class, listed or as a pattern such as 'p_{class}' (default: '{class}')",
     )
     add("--metric", choices=metrics, metavar="M", help="%(choices)s")
+    if "f1" in metrics:  # Only the commands that take other ratios take this one.
+        add("--per", metavar="COL", help="the ratio of the total of --loss to that of this column")
     add("--logits", action="store_true", help="the predictions are logits, not probabilities")
-    add("--classes", **_LABELS, help="all classes, in the model's order")
+    add(
+        "--classes", **_LABELS, help="all classes, in the model's order; one column scores the last"
+    )
     add("--positive", metavar="LABEL", help="the positive class, which one column scores")
     add(
         "--threshold",
@@ -215,9 +219,9 @@ def _add_limit(parser: argparse.ArgumentParser) -> Any:
     )
     add(
         "--at-least",
-        type=_number("a number from 0 to 1, such as 0.8 for 80%", lambda x: 0 <= x <= 1),
+        type=_number("a number"),
         metavar="X",
-        help="the least acceptable accuracy, precision, recall, F1 or AUC",
+        help="the least acceptable accuracy, precision, recall, F1, AUC or ratio",
     )
     return group.add_argument
 
@@ -238,7 +242,7 @@ def _add_audit_gate(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_rows(parser: argparse.ArgumentParser, long_format: bool) -> None:
+def _add_rows(parser: argparse.ArgumentParser, is_audit: bool) -> None:
     add = parser.add_argument_group("where the rows are").add_argument
     add("--rows", metavar="PATH", help="the records in a JSON document, such as results.samples")
     add(
@@ -250,8 +254,9 @@ def _add_rows(parser: argparse.ArgumentParser, long_format: bool) -> None:
         help="take columns from this file too, by the keys of --on or else by position",
     )
     add("--on", **_COLUMNS, help="the columns that identify an example")
-    if long_format:
+    if is_audit:
         add("--model", metavar="COL", help="long format: this column names each row's model")
+        add("--subset", action="store_true", help="leave out examples that only a joined file has")
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import io
 import json
+import re
 import unicodedata
 from argparse import Namespace
 from collections import defaultdict, deque
@@ -20,6 +21,10 @@ from wcgibbs._cli.messages import count, quote, quote_some
 END_ROWS = 500  # This many rows at each end of a file are searched for totals.
 _HEADER_WITHIN = 100
 _MOST_NAMES_LISTED = 20
+_ROW_NAMES = (
+    "If each row starts with its name, as R's write.table saves it, add a title for those to the "
+    "header. "
+)
 # Rows are Python objects only for this many at a time, so they are freed before the garbage
 # collector visits them. Their Arrow arrays are then joined, since each has a fixed overhead.
 _CHUNK_ROWS, _CHUNKS_JOINED = 500, 200
@@ -167,25 +172,33 @@ def read_below_header(
     if not "".join(header).strip():
         raise ValueError("it has no header and no rows.")
     index = Names(header)
+    if not any(name in index for name in wanted.required) and wanted.required:
+        _refuse_bare_text(header, wanted)
     names = wanted.among(index)
     places = list(map(index.place, names))
     titled = max(i for i, title in enumerate(header, 1) if title.strip())
-    empty = 0
+    empty = repeats = 0
+    # Files that were joined end to end repeat their header. A header such as "0,1" may be data too.
+    may_repeat = len(header) > 1 and any(re.search(r"[^\W\d]{3}", title) for title in header)
 
     def filled_rows() -> NumberedRows:
-        nonlocal empty
+        nonlocal empty, repeats
         for number, cells in rows:
             if not "".join(cells).strip():
                 empty += 1
+            elif may_repeat and cells[-1] == header[-1] and _is_header(cells, header):
+                repeats += 1
             elif len(cells) == len(header) or (
                 len(cells) >= titled and not "".join(cells[len(header) :]).strip()
             ):
                 yield number, cells
             else:
+                row_names = (number, len(cells)) == (start + 1, len(header) + 1)
                 raise ValueError(
                     f"row {number} has {count(len(cells), 'cell')}, and the header {len(header)}: "
-                    f"{quote(' | '.join(cells))}. Remove notes and totals, and put quotes around "
-                    "a cell that holds the separator, such as a number with a comma."
+                    f"{quote(' | '.join(cells))}. {_ROW_NAMES * row_names}Remove notes and totals, "
+                    "and put quotes around a cell that holds the separator, such as a number with "
+                    "a comma."
                 )
 
     cells = collect(
@@ -201,7 +214,23 @@ def read_below_header(
         cells.notes.append(f"the header is row {start}, and what is above it was skipped")
     if empty:
         cells.notes.append(f"skipped {count(empty, 'empty row')}")
+    if repeats:
+        cells.notes.append(f"skipped {count(repeats, 'repeat')} of the header")
     return cells
+
+
+def _is_header(cells: list[str], header: list[str]) -> bool:
+    return cells[1:] == header[1:] and cells[0].strip('\ufeff"') == header[0]
+
+
+def _refuse_bare_text(header: list[str], wanted: Wanted) -> None:
+    """Names the cause if columns are lacking because the file is as `numpy.savetxt` saves it."""
+    words = " ".join(header).split()
+    if all(re.fullmatch(r"[-+.\d]+([eE][-+]?\d+)?", word) for word in words):
+        raise ValueError("it has only numbers and no header. Add a row that names the columns.")
+    spaced = Names(word.strip('"') for word in words)
+    if len(header) == 1 < len(wanted.required) and all(x in spaced for x in wanted.required):
+        raise ValueError("its columns are separated by spaces. Save it with commas or tabs.")
 
 
 def collect(

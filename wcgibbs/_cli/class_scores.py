@@ -91,6 +91,11 @@ def listed_class_columns(
     if np.mean(abs(total - 1) <= ROUNDING * len(names)) <= 0.9:
         return None
     if named or len(names) == 2:
+        if not named:
+            file.warn(
+                f"The columns {quote_some(names)} add up to 1, but were compared as two models. If "
+                "they are one model's, name their classes in that order with --classes."
+            )
         return found if named else None
     first = int(len(names) in labels.labels)  # The classes may be numbered from 0 or from 1.
     note = f"columns {quote_some(names)} add up to 1, and were taken in that order as the "

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from wcgibbs._cli.cells import caseless
-from wcgibbs._cli.class_scores import ROUNDING, ClassScores, probabilities
+from wcgibbs._cli.class_scores import ROUNDING, ClassScores, given_classes, probabilities
 from wcgibbs._cli.conflicts import ONE_CLASS_METRICS, THRESHOLDED
 from wcgibbs._cli.messages import count, quote, quote_some
 from wcgibbs._cli.results import ResultsFile, label_of
-from wcgibbs._inputs.labels import Coded
+from wcgibbs._inputs.labels import Coded, about_placeholder
 
 _WORSE_THAN_GUESS = 1.1  # A mean loss above this multiple of a constant guess's is suspect.
 _ERRORS = ("error", "accuracy")
@@ -28,7 +28,14 @@ class OneClass(NamedTuple):
     predicted: np.ndarray
 
 
-Scored = np.ndarray | OneClass  # An array holds each row's loss.
+class Ratio(NamedTuple):
+    """The columns of `--loss` and `--per`."""
+
+    numerators: np.ndarray
+    denominators: np.ndarray
+
+
+Scored = np.ndarray | OneClass | Ratio  # An array holds each row's loss.
 
 
 def holds_scores(file: ResultsFile, labels: Coded, name: str) -> bool:
@@ -56,7 +63,9 @@ def from_predicted_classes(file: ResultsFile, labels: Coded, guess: Coded, name:
     chosen = guess.by_row((place.get(x, -1) for x in guess.labels), int)
     if (chosen < 0).all():
         rule = f"holds none of the classes, which are {quote_some(list(place))}"
-        file.require(chosen >= 0, name, rule, "Write both columns alike.")
+        remedy = file.why_not_numbers(name) or "Write both columns alike."
+        file.require(chosen >= 0, name, rule, remedy)
+    file.warn(about_placeholder(labels.labels, guess.labels))
     is_error = file.options.metric in _ERRORS
     if unknown := [x for x in guess.labels if x not in place]:
         file.warn(
@@ -75,9 +84,12 @@ def from_one_score(file: ResultsFile, labels: Coded, name: str) -> Scored:
     options, metric = file.options, file.options.metric
     any_range = options.logits or options.threshold is not None or metric == "auc"
     scores = file.numbers(name) if any_range else probabilities(file, name)
-    positive = _is(labels, _positive_class(file, labels))
+    scored, reported = _classes_of_one_score(file, labels, name)
+    positive = _is(labels, scored)
+    file.warn(about_placeholder(labels.labels))
     if metric == "auc":
-        return OneClass(positive, scores)
+        _warn_if_reversed(file, positive, scores, name)
+        return OneClass(positive, scores) if scored == reported else OneClass(~positive, -scores)
     if options.logits:
         _warn_if_probabilities(file, quote(name), ((scores >= 0) & (scores <= 1)).all())
         log_of_truth = -np.logaddexp(0, np.where(positive, -scores, scores))
@@ -94,11 +106,13 @@ def from_one_score(file: ResultsFile, labels: Coded, name: str) -> Scored:
         if options.threshold is None and not options.logits:
             file.warn(
                 f"Column {quote(name)} holds probabilities, so 0.5 or more was taken to predict "
-                "the positive class. --threshold sets another cut."
+                f"{'the positive class' if scored == reported else quote(scored)}. --threshold "
+                "sets another cut."
             )
         predicted = scores >= (0.5 if options.threshold is None else options.threshold)
         if metric in ONE_CLASS_METRICS:
-            return OneClass(positive, predicted)
+            _warn_if_reversed(file, positive, scores, name)
+            return OneClass(positive == (scored == reported), predicted == (scored == reported))
         losses = (predicted != positive).astype(float)
     remedy = "If it scores the other class, name that class with --positive."
     _warn_if_worse_than_a_guess(file, losses, quote(name), 2, remedy)
@@ -166,6 +180,19 @@ def _check_sums(file: ResultsFile, totals: np.ndarray, columns: list[str], sourc
         )
 
 
+def _classes_of_one_score(file: ResultsFile, labels: Coded, name: str) -> tuple[Hashable, Hashable]:
+    """The class that one column scores, and the positive one. Only `--classes` sets them apart."""
+    if not (classes := given_classes(file, labels)):
+        return (_positive_class(file, labels),) * 2
+    if len(classes) != 2:
+        raise ValueError(f"--classes needs a score for each class, but {quote(name)} has one")
+    known = labels.by_row((x in classes for x in labels.labels), bool)
+    file.require(known, file.options.label, "must hold one of the two --classes")
+    return classes[1], classes[1] if file.options.positive is None else _positive_class(
+        file, labels
+    )
+
+
 def _positive_class(file: ResultsFile, labels: Coded) -> Hashable:
     options, distinct = file.options, list(dict.fromkeys(labels.labels))
     one_against_rest = options.metric in ONE_CLASS_METRICS
@@ -204,6 +231,20 @@ def _warn_if_probabilities(file: ResultsFile, source: str, look_like_them: objec
         file.warn(f"The logits in {source} look like probabilities. If they are, omit --logits.")
 
 
+def _warn_if_reversed(
+    file: ResultsFile, positive: np.ndarray, scores: np.ndarray, name: str
+) -> None:
+    """Warns if the positive rows are clearly the fewer in the top half of the scores."""
+    halves, sizes = np.sign(scores - np.median(scores)), np.bincount(positive, minlength=2)
+    if sizes.all():
+        error = halves.std() * np.sqrt((1 / sizes).sum())
+        if halves[~positive].mean() - halves[positive].mean() > 3 * error:
+            file.warn(
+                f"Column {quote(name)} is lower for the class that it was taken to score, so it "
+                "may score the other one. If so, pass --classes with that other class last."
+            )
+
+
 def _warn_if_worse_than_a_guess(
     file: ResultsFile, losses: np.ndarray, source: str, num_classes: int, remedy: str
 ) -> None:
@@ -214,8 +255,9 @@ def _warn_if_worse_than_a_guess(
         guess = wrong**2
     mean, standard_error = losses.mean(), losses.std() / np.sqrt(len(losses))
     if len(losses) >= 10 and mean > max(_WORSE_THAN_GUESS * guess, guess + 2 * standard_error):
+        figure = "error rate" if metric in _ERRORS else "mean loss"
         file.warn(
-            f"The mean loss of {source} is {mean:.4g}, clearly worse than the {guess:.4g} of a "
+            f"The {figure} of {source} is {mean:.4g}, clearly worse than the {guess:.4g} of a "
             f"constant guess that gives every class the same probability. {remedy}"
         )
 

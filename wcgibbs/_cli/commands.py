@@ -17,9 +17,11 @@ from wcgibbs._audit import caveats, formats, yardstick
 from wcgibbs._audit.arguments import as_report_gammas
 from wcgibbs._audit.audit import audit
 from wcgibbs._audit.comparison import ModelComparison, compare_models
+from wcgibbs._audit.details import detail_blocks
 from wcgibbs._audit.new_data.audit_shift import audit_shift
 from wcgibbs._audit.result import Audit
-from wcgibbs._cli.classifiers import OneClass, Scored
+from wcgibbs._audit.summary import summary_blocks
+from wcgibbs._cli.classifiers import OneClass, Ratio, Scored
 from wcgibbs._cli.gates import passes_audit_gate, passes_shift_gate
 from wcgibbs._cli.inputs import FileInputs
 from wcgibbs._cli.paths import short_name
@@ -64,13 +66,16 @@ def _as_metric(scored: Scored, options: Namespace) -> np.ndarray | metrics.Metri
     """What the library takes for one model. A metric gives the report its name and its units."""
     if isinstance(scored, OneClass):
         return getattr(metrics, options.metric)(*scored)
+    if isinstance(scored, Ratio):
+        name = f"{options.loss[0] if len(options.loss) == 1 else 'value'} per {options.per}"
+        return metrics.ratio(*scored, name=name, higher_is_better=options.at_least is not None)
     if options.metric == "accuracy" or options.at_least is not None:
         # `metrics.accuracy` takes classes, but a row of `--accuracy` may have partial credit.
         return Mean(scored, name="accuracy", _link_name="complement")
     if options.metric == "rmse":
         return metrics.rmse(np.sqrt(scored), np.zeros(len(scored)))
-    name = _LOSS_NAMES.get("error" if options.accuracy else options.metric)
-    return scored if name is None else Mean(scored, name=name, _link_name="same")
+    known = _LOSS_NAMES.get("error" if options.accuracy else options.metric)
+    return scored if known is None else Mean(scored, name=known, _link_name="same")
 
 
 def _limit(options: Namespace) -> float | None:
@@ -152,19 +157,22 @@ class _AuditedModels(Report):
         return json.dumps(json.loads(self.comparison.to_json()) | {"audits": audits})
 
     def _blocks(self) -> list[str | Table]:
-        ranking, *blocks = dataclasses.replace(self.comparison, warnings=[])._blocks()
-        given_above, verdicts = (FIGURES, yardstick.explanation(self.comparison.ball)), []
+        """The verdicts, each model's weak spots and next steps, and only then the details."""
+        ranking, *compared = dataclasses.replace(self.comparison, warnings=[])._blocks()
+        given_once = FIGURES, yardstick.explanation(self.comparison.ball)
+        opening: list[str | Table] = [ranking]
+        summaries, details = [], [Heading("How the models compare"), *compared]
         for name, report in self.audits.items():
-            verdict, *own = dataclasses.replace(report, warnings=[])._blocks()
-            blocks += [Heading(f"Audit of {show(name)}"), verdict]
-            blocks += [
-                Heading(f"{show(name)}: {block}") if isinstance(block, Heading) else block
-                for block in own
-                if block not in given_above
-            ]
-            if report.limit is not None and isinstance(verdict, Verdict):
-                verdicts.append(Verdict(f"{show(name)}. {verdict}", verdict.tone))
-        return [ranking, *verdicts, *blocks, *formats.caveat_blocks(self._warnings())]
+            model, report = f"Model {show(name)}", dataclasses.replace(report, warnings=[])
+            verdict, *summary = summary_blocks(report)
+            assert isinstance(verdict, Verdict)
+            if report.limit is None:
+                summary.insert(0, verdict)
+            else:
+                opening.append(Verdict(f"{model}. {verdict}", verdict.tone))
+            summaries += [Heading(model), *_headed(model, summary)]
+            details += _headed(model, [x for x in detail_blocks(report) if x not in given_once])
+        return [*opening, *summaries, *details, *formats.caveat_blocks(self._warnings())]
 
     def _warnings(self) -> list[str]:
         """Each warning once, after the names of the models that it is about."""
@@ -174,6 +182,10 @@ class _AuditedModels(Report):
                 if sentence not in self.comparison.warnings:
                     concerned.setdefault(sentence, []).append(show(name))
         return list(dict.fromkeys(self.comparison.warnings + caveats.with_names(concerned)))
+
+
+def _headed(model: str, blocks: list[str | Table]) -> list[str | Table]:
+    return [Heading(f"{model}: {x}") if isinstance(x, Heading) else x for x in blocks]
 
 
 @figures_of.register

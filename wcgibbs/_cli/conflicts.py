@@ -18,6 +18,8 @@ _NEEDS = {  # Each flag needs one of those listed for it.
     "classes": ["label"],
     "model": ["on"],
     "on": ["join", "model"],
+    "subset": ["on"],
+    "per": ["loss"],
     "max_weight": ["range"],
     "dates": ["shift_in"],
     "require_gamma": ["limit", "at_least"],
@@ -28,7 +30,7 @@ _NEEDS = {  # Each flag needs one of those listed for it.
 def conflicts(options: Namespace) -> Iterator[str]:
     """Yields an explanation of each conflict."""
     given = {name for name, x in vars(options).items() if x is not None and x != []}
-    given -= set() if options.logits else {"logits"}
+    given -= {name for name in given if getattr(options, name) is False}
     for flag, others in _NEEDS.items():
         if flag in given and given.isdisjoint(others):
             yield f"--{flag} needs --{' or --'.join(others)}".replace("_", "-")
@@ -62,15 +64,18 @@ def _among_limits(options: Namespace, given: set[str]) -> Iterator[str]:
     is_score = options.metric in _SCORES
     if "limit" in given and is_score:
         yield f"{options.metric} should be high, so give its limit with --at-least"
-    if "at_least" in given and not (is_score or options.accuracy):
+    if "at_least" in given and (is_score or options.accuracy) and not 0 <= options.at_least <= 1:
+        yield "--at-least must be a number from 0 to 1, such as 0.8 for 80%"
+    if "at_least" in given and not (is_score or options.accuracy or options.per):
         yield (
-            f"--at-least is for --accuracy, or --metric {', '.join(_SCORES)}. A loss should be "
-            "low, so give its limit with --limit"
+            f"--at-least is for --accuracy, --per, or --metric {', '.join(_SCORES)}. A loss "
+            "should be low, so give its limit with --limit"
         )
     if "range" in given and options.range[0] >= options.range[1]:
         yield "--range takes the least loss and then the largest, as in --range 0 1"
-    if options.metric in ONE_CLASS_METRICS and ("range" in given or options.gate == "certificate"):
-        yield f"a certificate bounds a mean over rows, which {options.metric} is not"
+    no_mean = options.metric in ONE_CLASS_METRICS or options.per
+    if no_mean and ("range" in given or options.gate == "certificate"):
+        yield f"a certificate bounds a mean over rows, which {options.metric or 'a ratio'} is not"
     if "gate" in given and options.command == "audit" and "require_gamma" not in given:
         yield "--gate needs --require-gamma; 0 gates on the data as they are"
     if options.gate == "columns" and "shift_in" not in given:

@@ -27,6 +27,11 @@ def passes_shift_gate(report: ShiftAudit, options: Namespace) -> bool:
     """Whether the figure that `--gate` names is within the limit on the new rows. Says so."""
     if options.gate is None:
         return True
+    if math.isnan(report.estimate):
+        raise ValueError(
+            "the new rows are too unlike the reference rows for an estimate, so the gate cannot "
+            "decide. Label some of them."
+        )
     value, how = report.estimate, "by the estimate"
     if options.gate == "interval":
         end = "low" if report.higher_is_better else "high"
@@ -43,11 +48,15 @@ def _by_radius(subject: str, report: Audit, options: Namespace) -> tuple[bool, s
         subject, radius = f"the certified bound on {subject}", report.certificate.breaking_gamma
     if radius is None or math.isnan(radius):
         raise ValueError(f"the radius at which {subject} reaches the limit could not be computed")
+    side = _good_side(report)
     if radius > required:
-        side = "above" if report.higher_is_better else "below"
         return True, f"{subject} stays {side} {report.limit:g} up to gamma = {required:g}"
-    reaches = f"{subject} reaches {report.limit:g} at gamma = {radius:.4g}"
-    return False, f"{reaches}, within the required {required:g}"
+    if radius == 0:
+        return False, f"{subject} is not {side} the limit of {report.limit:g}, even with no shift"
+    return False, (
+        f"{subject} must stay {side} {report.limit:g} up to gamma = {required:g}, but does so only "
+        f"up to gamma = {radius:.4g}"
+    )
 
 
 def _by_value(subject: str, report: Audit, options: Namespace) -> tuple[bool, str]:
@@ -73,5 +82,9 @@ def _against_limit(
     if report.limit is None or math.isnan(value):
         raise ValueError(f"{subject} could not be computed, so the gate cannot decide")
     passes = value > report.limit if report.higher_is_better else value < report.limit
-    relation = "is within" if passes else "reaches"
-    return passes, f"{subject} is {value:.4g} {how}. That {relation} the limit of {report.limit:g}"
+    rule = f"{'That is' if passes else 'It must be'} {_good_side(report)} the limit"
+    return passes, f"{subject} is {value:.4g} {how}. {rule} of {report.limit:g}"
+
+
+def _good_side(report: Audit | ShiftAudit) -> str:
+    return "above" if report.higher_is_better else "below"

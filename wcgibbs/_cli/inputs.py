@@ -83,15 +83,12 @@ def shift_inputs(options: Namespace) -> list[FileInputs]:
         reader = LossReader([reference, *joined], [*options.shift_in, *sampling], options)
         losses = [_one_model(reader.losses(reader.table), "shift")]
         optional = [*reader.names, *sampling]
-        files = reader.table, read_table([new, *joined], options.shift_in, options, optional)
+        late = reader.names[0]  # The labels of some new rows may have come in a file of their own.
+        files = reader.table, read_table([new, *joined], options.shift_in, options, optional, late)
     losses.append(reader.partial_losses(files[1]))
     features: list[dict[str, Any]] = [{}, {}]
     for name in dict.fromkeys(options.shift_in):
-        spellings: dict[str, str] = {}
-        features[0][name] = first = files[0].feature(name, spellings)
-        # Labels such as 1, 2 and A stay labels, though the new rows may only have the numbers.
-        are_labels = isinstance(first, Coded) and files[0].is_filled(name).any()
-        features[1][name] = (files[1].labels if are_labels else files[1].feature)(name, spellings)
+        features[0][name], features[1][name] = _feature_of_both(*files, name)
         for file in files if name not in sampling else ():
             file.release([name])
     inputs = []
@@ -107,6 +104,21 @@ def shift_inputs(options: Namespace) -> list[FileInputs]:
         inputs.append(FileInputs(own_losses, columns, [f"{file.path}: {x}" for x in file.warnings]))
     inputs[0].warnings.extend(_limit_warnings(options))
     return inputs
+
+
+def _feature_of_both(reference: ResultsFile, new: ResultsFile, name: str) -> tuple[Any, Any]:
+    """Reads a column of both files as one kind, which a file with no value in it cannot show."""
+    spellings: dict[str, str] = {}
+    first = reference.feature(name, spellings)
+    if isinstance(first, Coded) and reference.is_filled(name).any():
+        # Labels such as 1, 2 and A stay labels, though the new rows may only have the numbers.
+        return first, new.labels(name, spellings)
+    second = new.feature(name, spellings)
+    if isinstance(first, Coded) and not isinstance(second, Coded):
+        return np.full(len(reference.rows), np.nan), second
+    if isinstance(second, Coded) and not isinstance(first, Coded) and not new.is_filled(name).any():
+        return first, np.full(len(new.rows), np.nan)
+    return first, second
 
 
 def _models(

@@ -2,6 +2,7 @@
 
 import re
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,8 +24,12 @@ def read_table(
     names: Sequence[str],
     options: Namespace,
     optional: Sequence[str] = (),
+    sparse: str | None = None,
 ) -> ResultsFile:
-    """Reads the rows of the first source. Each column may come from any of the sources."""
+    """Reads the rows of the first source. Each column may come from any of the sources.
+
+    A source that adds only the column `sparse` may lack some keys, whose cells are then blank.
+    """
     first, *others = sources
     own = [*options.on, *filter(None, [options.model])]
     if not others:
@@ -33,15 +38,17 @@ def read_table(
     for source in others:
         cells = source.read(options.on, [*names, *optional, *own])
         other = ResultsFile(source.name, cells, options)
+        added, found = other.columns.keys() - table.columns.keys(), np.ones(len(table.rows), bool)
         if options.on:
             keys = [name for name in own if name in other.columns]
-            other = other.take(_matching_rows(table, other, keys))
+            may_lack = options.command == "shift" and added <= {sparse}
+            rows = _matching_rows(table, other, keys, may_lack, bool(added & _results(options)))
+            other, found = other.take(rows), rows >= 0
         else:
             _require_same_order(table, other, first, source)
-        for name in other.columns:
-            if name in table.columns and name not in own:
-                rule = f"differs from the column of that name in {table.path}"
-                other.require(_agree(table, other, name), name, rule, "Rename one of the two.")
+        for name in other.columns.keys() - added - set(own):
+            rule = f"differs from the column of that name in {table.path}"
+            other.require(_agree(table, other, name) | ~found, name, rule, "Rename one of the two.")
         table.add_columns(other)
     titles = Names(dict.fromkeys(table.titles))
     try:
@@ -92,8 +99,17 @@ def split_models(table: ResultsFile, shared: Sequence[str]) -> dict[str, Results
     return parts
 
 
-def _matching_rows(table: ResultsFile, other: ResultsFile, keys: Sequence[str]) -> np.ndarray:
-    """For each row of `table`, the index of the row of `other` that has its key."""
+def _results(options: Namespace) -> set[str]:
+    return {options.label, *options.loss, *options.accuracy, *options.prediction}
+
+
+def _matching_rows(
+    table: ResultsFile, other: ResultsFile, keys: Sequence[str], may_lack: bool, has_results: bool
+) -> np.ndarray:
+    """For each row of `table`, the index of the row of `other` that has its key, or else -1.
+
+    If `other` `has_results`, its rows are examples, and one that is left out could hide a failure.
+    """
     options = table.options
     ours, theirs = _key_codes([table, other], keys)
     remedy = "Remove the repeated rows, or name more key columns with --on."
@@ -105,19 +121,28 @@ def _matching_rows(table: ResultsFile, other: ResultsFile, keys: Sequence[str]) 
         _refuse_repeats(table, ours, keys, remedy)
     row_of = np.full(len(ours) + len(theirs), -1)
     row_of[theirs] = np.arange(len(theirs))
-    if (absent := np.flatnonzero(row_of[ours] < 0)).size:
+    if (absent := np.flatnonzero(row_of[ours] < 0)).size and not may_lack:
         raise ValueError(
             f"{table.path}: the key of {count(absent.size, 'row')} is missing from {other.path}: "
             f"{_examples(table, keys, absent)}. That file's first key is "
             f"{_key_text(other, keys, 0)}. Add the missing rows, or spell the keys alike; "
             "--case ignore disregards their case."
         )
+    if absent.size and has_results:
+        table.warn(
+            f"{other.path} lacks the key of {count(absent.size, 'row')}, which were taken as "
+            f"unlabelled: {_examples(table, keys, absent)}."
+        )
     # With two files to read, each one uses only a part of the joined file.
     if options.command == "audit" and (unused := np.flatnonzero(~np.isin(theirs, ours))).size:
-        table.warn(
-            f"Left out {count(unused.size, 'row')} of {other.path} whose key is not in "
-            f"{table.path}: {_examples(other, keys, unused)}."
-        )
+        rows = f"{count(unused.size, 'row')} of {other.path} whose key is not in {table.path}: "
+        rows += _examples(other, keys, unused)
+        if has_results and not options.subset:
+            raise ValueError(
+                f"the audit would leave out {rows}. Add the missing rows, or pass --subset if only "
+                "some of the examples are meant."
+            )
+        table.warn(f"Left out {rows}.")
     return row_of[ours]
 
 
@@ -131,14 +156,24 @@ def _require_same_order(table: ResultsFile, other: ResultsFile, *sources: Source
             f"{table.path} has {count(len(table.rows), 'row')} and {other.path} has "
             f"{len(other.rows):,}, so they cannot be joined by position. {remedy}"
         )
-    ours = Names(table.titles)
-    if shared := [x for x in other.titles if x in ours and _IDENTIFIER.search(caseless(x))]:
-        a, b = (ResultsFile(x.name, x.read([], shared), table.options) for x in sources)
-        for name in (name for name in shared if name in a.columns):
-            if a.keys(name).sort().equals(b.keys(name).sort()):
-                rule = f"has the values of {a.path} in another order"
-                b.require(_agree(a, b, name), name, rule, f"Pass --on {quote(name)}.")
+    ours, theirs = (Counter(map(caseless, x.titles)) for x in (table, other))
+    if shared := [x for x in other.titles if ours[caseless(x)] == 1 == theirs[caseless(x)]]:
+        named = [*shared, *table.columns, *other.columns]  # A blank name cannot find the header.
+        a, b = (ResultsFile(x.name, x.read([], named), table.options) for x in sources)
+        for name in (name for name in shared if _is_key_of_both(a, b, name)):
+            rule = f"has the values of {a.path} in another order"
+            b.require(_agree(a, b, name), name, rule, f"Pass --on {name!r}.")
     table.notes.append(f"{other.path}: its rows were joined by position")
+
+
+def _is_key_of_both(a: ResultsFile, b: ResultsFile, name: str) -> bool:
+    """Whether two columns have the same values, and are named as an id or have few repeats."""
+    try:
+        ours, theirs = (x.keys(name).sort() for x in (a, b))
+    except (KeyError, ValueError):  # It holds lists, bytes or the like, and nobody asked for it.
+        return False
+    identifies = _IDENTIFIER.search(caseless(name)) or len(ours.unique()) > max(len(ours) / 2, 5)
+    return bool(identifies) and ours.equals(theirs)
 
 
 def _agree(a: ResultsFile, b: ResultsFile, name: str) -> np.ndarray:

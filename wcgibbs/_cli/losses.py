@@ -2,13 +2,13 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 
 from wcgibbs._cli import class_scores, classifiers
 from wcgibbs._cli.cells import caseless
-from wcgibbs._cli.classifiers import OneClass, Scored
+from wcgibbs._cli.classifiers import Ratio, Scored
 from wcgibbs._cli.conflicts import DISTANCES
 from wcgibbs._cli.joins import read_table
 from wcgibbs._cli.messages import quote, quote_some
@@ -36,7 +36,7 @@ class LossReader:
         self._classes: dict[Hashable, None] = {}
         self._models = options.prediction or ([_CLASS] if options.label else [])
         self._patterns = _fill_patterns(sources, [x for x in self._models if _CLASS in x], options)
-        self.names = [*options.loss, *options.accuracy, *filter(None, [options.label])]
+        self.names = [*options.loss, *options.accuracy, *filter(None, [options.label, options.per])]
         self.names += [column for x in self._models for column in self._patterns.get(x, [x])]
         try:
             self.table = read_table(sources, [*self.names, *others], options)
@@ -52,6 +52,10 @@ class LossReader:
     def losses(self, file: ResultsFile) -> dict[str, Scored]:
         """Each model's losses on the rows of `file`, by the model's name."""
         options = self._options
+        if options.per is not None:
+            per = file.numbers(options.per)
+            file.require(per >= 0, options.per, "must hold no negative number")
+            return {name: Ratio(file.numbers(name), per) for name in options.loss}
         if options.label is None:
             losses: dict[str, Scored] = {name: file.numbers(name) for name in options.loss}
             return losses | {x: 1 - class_scores.probabilities(file, x) for x in options.accuracy}
@@ -90,13 +94,10 @@ class LossReader:
             return {}
         if absent := [name for name in self.names if name not in file.columns]:
             raise ValueError(f"{file.path}: it has labels, but no column {quote_some(absent)}.")
-        earlier = self._classes
-        losses = self.losses(file if known.all() else file.take(np.flatnonzero(known)))
-        if unseen := [x for x in self._classes if x not in earlier]:
-            file.warn(
-                f"The labels {quote_some(unseen)} never occur in the reference. If they mark "
-                "unlabelled rows, leave those cells blank."
-            )
+        labelled = file if known.all() else file.take(np.flatnonzero(known))
+        if self._classes:
+            _check_new_labels(labelled, labelled.labels(answer, self._spellings), self._classes)
+        losses = self.losses(labelled)
 
         def spread(values: np.ndarray) -> np.ndarray:
             everywhere = np.full(len(known), np.nan)
@@ -104,7 +105,7 @@ class LossReader:
             return everywhere
 
         return {
-            name: OneClass(*map(spread, x)) if isinstance(x, OneClass) else spread(x)
+            name: type(x)(*map(spread, x)) if isinstance(x, tuple) else spread(x)
             for name, x in losses.items()
         }
 
@@ -113,12 +114,24 @@ class LossReader:
             return _from_columns(file, labels, self._patterns[name])
         if may_be_lists and class_scores.holds_lists(file, name):
             return _from_scores(file, labels, class_scores.from_lists(file, labels, name))
-        if self._options.classes:
-            raise ValueError(f"--classes needs a score for each class, but {quote(name)} has one")
-        if classifiers.holds_scores(file, labels, name):
+        if self._options.classes or classifiers.holds_scores(file, labels, name):
             return classifiers.from_one_score(file, labels, name)
         predicted = file.classes(name, self._spellings)
         return classifiers.from_predicted_classes(file, labels, predicted, name)
+
+
+def _check_new_labels(file: ResultsFile, labels: Coded, classes: Collection[Hashable]) -> None:
+    """Warns of labels that the reference lacks, and refuses them if most rows have one."""
+    if unseen := [x for x in dict.fromkeys(labels.labels) if x not in classes]:
+        problem = f"labels {quote_some(unseen)} never occur in the reference"
+        remedy = "If they mark unlabelled rows, leave those cells blank."
+        # The answers to open questions differ from row to row, unlike a mark for no label.
+        if (
+            len(unseen) == 1
+            and labels.by_row((x in unseen for x in labels.labels), bool).mean() > 0.5
+        ):
+            raise ValueError(f"{file.path}: the {problem}, yet most rows have them. {remedy}")
+        file.warn(f"The {problem}. {remedy}")
 
 
 def _from_columns(file: ResultsFile, labels: Coded, columns: class_scores.ClassColumns) -> Scored:

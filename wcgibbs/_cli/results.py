@@ -27,7 +27,8 @@ _IN_THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}([{0}]\d{{3}})+{1}$"
 _THOUSANDS_COMMAS = _IN_THOUSANDS.format(",", "")
 _SPREADSHEET_ERROR = r"^#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)$"
 _MISSING_LABELS = ("", "nan", "NaN", "NaT", "#N/A")
-_MISSING_NUMBERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".")
+_NO_CLASS = ("na", "n/a", r"\n")  # Databases export a null as the last of these.
+_MISSING_NUMBERS = ("", *_NO_CLASS, "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".")
 # A key that matches this may have other spellings, as 7.0 and 2020-01-31 00:00:00 do.
 _RESPELT = r"^-?\d[\d-]*([.,: T]|[eE][+-])|^(?i:true|false)$|[^\x00-\x7f]"
 _MOSTLY = 0.9  # A feature with more than this share of numbers must hold nothing else.
@@ -65,10 +66,10 @@ class ResultsFile:
         self._origins = dict.fromkeys(self.columns, _Origin(path, cells.rows, commas, totals))
 
     def take(self, rows: np.ndarray) -> Self:
-        """The rows at these indexes. They add their warnings and notes to this file's."""
-        part = copy.copy(self)
+        """The rows at these indexes, where -1 gives a blank. They share this file's warnings."""
+        part, indexes = copy.copy(self), pa.array(rows, mask=rows < 0)
         part.rows = self.rows[rows]
-        part.columns = {name: column.take(rows) for name, column in self.columns.items()}
+        part.columns = {name: column.take(indexes) for name, column in self.columns.items()}
         part._stored_as_number = {name: x[rows] for name, x in self._stored_as_number.items()}
         origins = {id(x): x for x in self._origins.values()}
         taken = {i: x._replace(rows=x.rows[rows], totals=None) for i, x in origins.items()}
@@ -85,8 +86,8 @@ class ResultsFile:
         self.warnings += other.warnings
         self.notes += other.notes
 
-    def warn(self, sentence: str) -> None:
-        if sentence not in self.warnings:  # Several models can give the same one.
+    def warn(self, sentence: str | None) -> None:
+        if sentence and sentence not in self.warnings:  # Several models can give the same one.
             self.warnings.append(sentence)
 
     def require(self, good: np.ndarray, name: str, rule: str, remedy: str = "") -> None:
@@ -104,10 +105,21 @@ class ResultsFile:
         good = np.isfinite(values)
         if not good[0] and good[1:].all():
             remedy = "Mend that row, or remove it if it is a row of units."
+        elif not good.all():
+            remedy = self.why_not_numbers(name, good.argmin()) or remedy
         self.require(good, name, "must hold a finite number in each row", remedy)
         if (origin := self._origins[name]).totals:
             self._refuse_totals(origin.path, origin.totals.by_value(name, values))
         return values
+
+    def why_not_numbers(self, name: str, row: np.integer | int = 0) -> str:
+        """The remedy for a cell that holds numbers in a form that is not read, or else nothing."""
+        cell = str(self.columns[name][int(row)].as_py()).strip()
+        if re.fullmatch(r"[-+\d.,]+\s*%", cell):
+            return "Save percentages as plain numbers, such as 0.25 for 25%."
+        if re.match(r"\[\s*[\[{(]|\{", cell):
+            return "It holds records or nested lists. Save one flat list of numbers for each row."
+        return ""
 
     def numbers_or_nan(self, name: str) -> np.ndarray:
         """Reads each cell as a number, or as NaN if it is none. True is 1 and false is 0."""
@@ -152,7 +164,7 @@ class ResultsFile:
     def classes(self, name: str, spellings: dict[str, str] | None = None) -> Coded:
         """Reads a column of labels of which none may be missing."""
         column = self.labels(name, spellings)
-        known = (x is not None and caseless(str(x)) not in ("na", "n/a") for x in column.labels)
+        known = (x is not None and caseless(str(x)) not in _NO_CLASS for x in column.labels)
         self.require(column.by_row(known, bool), name, "must hold a class in each row", _MEND)
         return column
 
@@ -234,8 +246,12 @@ class ResultsFile:
 
     def _single_values(self, name: str) -> pa.ChunkedArray:
         if pa.types.is_nested(kind := self.columns[name].type):
-            path = self._origins[name].path
-            raise ValueError(f"{path}: column {quote(name)} holds {kind}, not one value a row.")
+            what = "records" if pa.types.is_struct(kind) else "lists"
+            hint = " Save one-hot labels as class numbers." * (name == self.options.label)
+            raise ValueError(
+                f"{self._origins[name].path}: column {quote(name)} holds {what}, not one value a "
+                f"row.{hint}"
+            )
         return self.columns[name]
 
     def _distinct(self, name: str) -> tuple[np.ndarray, pa.Array]:

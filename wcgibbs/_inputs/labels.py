@@ -192,6 +192,17 @@ def plain(value: Any) -> Hashable:
     return value if isinstance(value, _BUILT_IN) else str(value)
 
 
+def about_placeholder(labels: Iterable[Hashable], predicted: Iterable[Hashable] = ()) -> str | None:
+    """A warning if a label that is never predicted looks like a mark for unlabelled rows."""
+    numbers = sorted({x for x in labels if isinstance(x, int)})
+    if len(numbers) < 3 or not numbers[0] < 0 <= numbers[1] or numbers[0] in predicted:
+        return None
+    return (
+        f"The label {numbers[0]} was counted as a class, though it is never predicted. If it marks "
+        "rows that have no label, leave those rows out."
+    )
+
+
 def show(label: Hashable) -> str:
     """Writes a label as one line of text, with any control characters escaped."""
     if label is None:

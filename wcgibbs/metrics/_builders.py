@@ -8,7 +8,15 @@ from typing import Annotated
 import jax.numpy as jnp
 import numpy as np
 
-from wcgibbs._inputs.arrays import ArrayLike, HostOrDevice, Labels, as_array, as_rows, on_host
+from wcgibbs._inputs.arrays import (
+    ArrayLike,
+    HostOrDevice,
+    Labels,
+    as_array,
+    as_rows,
+    is_concrete,
+    on_host,
+)
 from wcgibbs.metrics import _columns as columns
 from wcgibbs.metrics._metric import Metric, numpy_for
 from wcgibbs.metrics._ranking import Ranking, ranks_of
@@ -221,4 +229,6 @@ def _decisions(
     truth = columns.classes(labels, "labels", positive)
     guess = columns.classes(predicted, "predicted", positive)
     columns.require_positive(positive, truth, guess)
+    if positive is not None and is_concrete(labels, predicted):
+        columns.compared(labels, predicted, stacklevel=4)
     return truth, guess

@@ -12,10 +12,11 @@ import numpy as np
 
 from wcgibbs._inputs.arrays import HostOrDevice, as_array, float_dtype, is_concrete, on_host
 from wcgibbs._inputs.frames import index_warnings
-from wcgibbs._inputs.labels import as_labels, encode, plain
+from wcgibbs._inputs.labels import about_placeholder, as_labels, encode, plain
 from wcgibbs.metrics._metric import numpy_for
 
 _LABELS_SHOWN = 5
+_COMMON = 10  # A class with fewer rows may be absent from the other column by chance.
 
 
 def check_pair(**columns: Any) -> None:
@@ -76,6 +77,12 @@ def mismatches(labels: Any, predicted: Any) -> HostOrDevice:
     if not is_concrete(labels, predicted):
         a, b = as_array(labels, "labels"), as_array(predicted, "predicted")
         return with_missing(jnp.not_equal(a, b), jnp.isnan(a) | jnp.isnan(b))
+    sides, missing = compared(labels, predicted, stacklevel=4)
+    return with_missing((sides[0] != sides[1]).astype(float), missing)
+
+
+def compared(labels: Any, predicted: Any, stacklevel: int) -> tuple[np.ndarray, np.ndarray]:
+    """Codes both columns alike, and flags the missing rows. Checks that their classes can match."""
     size = len(labels)
     codes, names = encode(
         as_labels(labels, "labels", size), as_labels(predicted, "predicted", size)
@@ -89,8 +96,16 @@ def mismatches(labels: Any, predicted: Any) -> HostOrDevice:
             f"predicted must hold classes like those of labels, {_some(found[0])}; got "
             f"{_some(found[1])}. If these are scores, compare them with a threshold"
         )
-    missing = (sides == len(names) - 1).any(0) & (names[-1] is None)
-    return with_missing((sides[0] != sides[1]).astype(float), missing)
+    counts = np.array([np.bincount(x, minlength=len(names)) for x in sides])
+    lone = (counts >= _COMMON) & (counts[::-1] == 0) & [x is not None for x in names]
+    sentence = about_placeholder(*found)
+    if lone.any(1).all():
+        label, guess = (names[i] for i in lone.argmax(1))
+        sentence = f"The label {label!r} is never predicted, and the prediction {guess!r} is never "
+        sentence += "a label. If they are one class, write them alike."
+    if sentence:
+        warn(sentence, stacklevel=stacklevel)
+    return sides, (sides == len(names) - 1).any(0) & (names[-1] is None)
 
 
 def squared(errors: HostOrDevice) -> HostOrDevice:

@@ -188,7 +188,8 @@ class Metric:
     def _value(self, weights: np.ndarray) -> float:
         """`value` in float64, for weights that are known to be valid."""
         with np.errstate(all="ignore"):
-            return float(self._link.value(self._linearise(weights / weights.sum())[0]))
+            value = self._link.value(self._linearise(weights / weights.sum())[0])
+        return float(np.clip(value, 0, 1) if self._link.is_share else value)  # Sums are rounded.
 
     def _influence(self, weights: np.ndarray) -> np.ndarray:
         """How fast `_value` rises as mass moves to each row. The weighted mean of these is 0."""

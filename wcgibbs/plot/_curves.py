@@ -84,7 +84,7 @@ def _add_narrower_shifts(ax: Axes, report: Audit) -> None:
     if report.group_curve is not None:
         line = _add_curve(ax, gamma, report.group_curve.risk, "only groups shift")
         if (risk := report.shuffled_group_risk) is not None:
-            shuffled = _add_curve(ax, gamma, risk, "the same, labels shuffled", "")
+            shuffled = _add_curve(ax, gamma, risk, "the same, with random groups", "")
             shuffled.set(color=line.get_color(), linestyle=":")
     if (curve := report.feature_curve) is not None:
         _add_band(ax, curve, _add_curve(ax, gamma, curve.risk, "only named columns shift"))

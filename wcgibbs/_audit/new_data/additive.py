@@ -54,7 +54,7 @@ class _Term:
         return np.bincount(self.codes, weighted, CODES) @ self.basis
 
     def refit(self, weighted: np.ndarray, noise: float) -> np.ndarray:
-        """Fits the weighted residuals, with the other terms held. Returns the change at each row."""
+        """Fits the weighted residuals with the other terms held, and returns each row's change."""
         before, precisions = self.coefficients, self.variances + noise / self.prior
         self.coefficients = (self.covariances(weighted) + self.variances * before) / precisions
         squares = self.coefficients @ self.coefficients + _ITS_WEIGHT * _USUAL_EFFECT**2

@@ -89,7 +89,8 @@ def audit_shift(
     warnings += _index_warnings("new_", new_losses, new_weights, new_cluster, new_table)
     for sentence in warnings:
         warn(sentence, stacklevel=2)
-    metric, limit = as_metric(losses, "losses"), arguments.as_limit(limit)
+    metric = as_metric(losses, "losses")
+    limit = arguments.as_limit(limit, metric)
     generator, first = host_generator(key), next(iter(new_table))
     live, old = _side("", metric._size, weights, cluster, 0, generator)
     size = length_of(new_table[first], f"new_features[{first!r}]")
@@ -112,12 +113,12 @@ def audit_shift(
         report, expected = _from_columns(reference, new, live, columns, scores)
         bar.update()
         if labelled is not None:
-            labelled = _made_typical(labelled, new, columns, scores, warnings)
+            labelled = _made_typical(labelled, new, columns, scores)
             report = _with_labels(report, expected, reference, labelled, new, columns, scores)
         bar.update()
     found = old.shares if np.isnan(expected.risk) else report.weights[live]
     units = old.units.subset(slice(None), found), (labelled.side if labelled else new).units
-    warnings += wording.caveats(report, *units)
+    warnings += report.warnings + wording.caveats(report, *units)
     return dataclasses.replace(
         report, limit=limit, verdict=_verdict(report, limit), warnings=warnings
     )
@@ -242,7 +243,11 @@ def _with_labels(
     metric, side = reference.metric, labelled.side
     extremes = estimates.extremes_of(reference.sample, labelled.sample)
     measured = labelled.measure(side.shares, extremes)
-    shrunk = estimates.shrinkage(measured, expected.risk, 1 - len(side.rows) / len(new.rows))
+    warnings = []
+    if move := estimates.left_unlabelled(columns, side):
+        measured = estimates.widened(measured, abs(move[2] - move[1]), extremes)
+        warnings.append(wording.about_untypical_labels(*move))
+    shrunk = estimates.shrinkage(measured, expected.risk, side, new)
     risk = measured.risk + (shrunk and shrunk * (expected.risk - measured.risk))
     value, low, high = _in_units(metric, measured._replace(risk=risk))
     from_labels = below = above = np.nan
@@ -265,12 +270,12 @@ def _with_labels(
         from_labels_low=min(below, from_labels),
         from_labels_high=max(above, from_labels),
         gamma_needed=reference.sample.breaking_gamma(risk),
+        measured=_in_units(metric, measured)[0],
+        warnings=warnings,
     )
 
 
-def _made_typical(
-    labelled: Labelled, new: Side, columns: list[Column], scores: Scores, warnings: list[str]
-) -> Labelled:
+def _made_typical(labelled: Labelled, new: Side, columns: list[Column], scores: Scores) -> Labelled:
     """Reweights the rows that got a label to resemble all the new rows."""
     rows, shares, units = labelled.side
     if len(rows) == len(new.rows):
@@ -278,8 +283,6 @@ def _made_typical(
     # A column that did not matter in the reference may matter to the new labels.
     scores = scores._replace(effects=scores.effects.clip(_LEAST_EFFECT))
     shares = balance(columns, scores, rows, shares, new.rows, new.shares)
-    if move := estimates.left_unlabelled(columns, Side(rows, shares, units)):
-        warnings.append(wording.about_untypical_labels(*move))
     return labelled._replace(side=Side(rows, shares, units.subset(slice(None), shares)))
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wcgibbs._audit.arguments import columns_of
-from wcgibbs._audit.features import MISSING, Feature, as_feature
+from wcgibbs._audit.features import MISSING, OTHER, Feature, as_feature
 from wcgibbs._inputs.arrays import as_array, require_within
 from wcgibbs._inputs.frames import as_series
 from wcgibbs._inputs.labels import Coded, as_labels, distinct_values, encode, show
@@ -14,6 +14,7 @@ from wcgibbs._inputs.ordered import OrderedColumn, as_ordered
 
 CODES = MISSING + 1
 _MOST_COLUMNS = 2000
+_UNSEEN = "(a label that no other reference row has)"
 
 
 class Column(NamedTuple):
@@ -120,11 +121,25 @@ def as_column(
         kinds = [{isinstance(x, str) for x in encode(x).labels if x is not None} for x in labels]
         if all(kinds) and kinds[0] != kinds[1] and (old or new or not kinds[0] & kinds[1]):
             raise _unlike(name, "text", "numbers or times")
-        joined = encode(*labels)
+        joined = _with_unseen_pooled(encode(*labels), lives[0])
     feature = as_feature(name, joined, np.concatenate(lives), warnings)
     codes = np.split(feature.codes, [len(shares[0])])
     masses = [np.bincount(*pair, CODES) for pair in zip(codes, shares, strict=True)]
     return Column(feature, np.array(masses))
+
+
+def _with_unseen_pooled(column: Coded, live: np.ndarray) -> Coded:
+    """Gives one label to the rows whose own no other reference row has, if labels are too many.
+
+    They would otherwise share a code with the rare labels that the reference does have.
+    """
+    codes, labels = column
+    if len(labels) <= OTHER:
+        return column
+    is_new = np.arange(len(codes)) >= len(live)
+    seen = np.bincount(codes[: len(live)][live], minlength=len(labels))[codes] + is_new > 1
+    missing = (codes == len(labels) - 1) & (labels[-1] is None)
+    return Coded(np.where(seen | missing, codes, len(labels)), [*labels, _UNSEEN])
 
 
 def _join_ordered(name: str, old: OrderedColumn, new: OrderedColumn) -> OrderedColumn:

@@ -99,8 +99,13 @@ def without_labels(old: Labelled, new: Side, shares: np.ndarray, overlap: float)
     else:
         relative = effective_rows(shares) / new.units.effective
     noisy = risk + (np.array(ends) - risk) * np.sqrt(1 + relative)
-    low, high = overlap * noisy.clip(*extremes) + (1 - overlap) * np.array(extremes)
-    return Estimate(risk, min(low, risk), max(high, risk))
+    return widened(Estimate(risk, *noisy.clip(*extremes)), 1 - overlap, extremes)
+
+
+def widened(estimate: Estimate, unknown: float, extremes: tuple[float, float]) -> Estimate:
+    """Lets a share of the rows, which the estimate does not stand for, have any loss."""
+    low, high = (1 - unknown) * np.array(estimate[1:]) + unknown * np.array(extremes)
+    return Estimate(estimate.risk, min(low, estimate.low), max(high, estimate.high))
 
 
 def effective_rows(shares: np.ndarray) -> float:
@@ -116,16 +121,19 @@ def matching_one(column: Column, old: Side) -> np.ndarray:
     return old.shares * (after / before)[bins][column.feature.codes[old.rows]]
 
 
-def shrinkage(measured: Estimate, expected: float, unlabelled: float) -> float:
+def shrinkage(measured: Estimate, expected: float, labelled: Side, new: Side) -> float:
     """How far, from 0 to 1, to move the labelled rows' estimate to the one that needs no labels.
 
     This is positive-part James-Stein shrinkage. It moves the estimate by at most one standard
-    error, and not at all once the `unlabelled` share is 0.
+    error, and not at all once every row has a label. A handful of labels tell too little for that,
+    so they only keep the estimate within their interval.
     """
-    difference = expected - measured.risk
+    difference, unlabelled = expected - measured.risk, 1 - len(labelled.rows) / len(new.rows)
     if np.isnan(difference) or not unlabelled:
         return 0.0
     margin = (measured.high if difference > 0 else measured.low) - measured.risk
+    if labelled.units.effective < LEAST_EFFECTIVE_ROWS:
+        return 1.0 if abs(margin) >= abs(difference) else float(margin / difference)
     error = abs(margin) / -scipy.special.ndtri(TAIL) * np.sqrt(unlabelled)
     return 1.0 if error >= abs(difference) else float(error / difference) ** 2
 

@@ -14,7 +14,7 @@ from wcgibbs._report.blocks import figures_of
 
 _WIDTH, _MARGIN, _LINE = 400, 40, 44
 _MOST_BARS, _LONGEST_NAME = 4, 40
-_BAR = 'stroke="#a5c8e1" stroke-width="8"'
+_INTERVAL, _STEM = 'stroke="#a5c8e1" stroke-width="8"', 'stroke="#1f77b4" stroke-width="2"'
 
 
 class _Line(NamedTuple):
@@ -36,18 +36,20 @@ def _figures(report: ShiftAudit) -> list[tuple[str, bytes]]:
     points["new rows, with the 95% interval"] = report.estimate, report.low, report.high
     lines = [_Line(f"{k}: {wording.number(report, x[0])}", *x) for k, x in points.items()]
     limit = report.limit if report.limit is not None and math.isfinite(report.limit) else None
-    charts = [(f"The {show(report.metric)}, before and after", _chart(lines, limit, "limit"))]
+    title = f"The {show(report.metric)}, before and after"
+    charts = [(title, _chart(lines, _INTERVAL, limit, "limit"))]
     effects = {x.name: x.effect for x in report.columns[:_MOST_BARS] if math.isfinite(x.effect)}
     bars = [
         _Line(f"{show(name)[:_LONGEST_NAME]}: {wording.change(x, effects.values())}", x, 0, x)
         for name, x in effects.items()
     ]
     if bars:
-        charts.append(("Its change if only one column had moved", _chart(bars, 0, "no change")))
+        title = "Its change if only one column had moved"
+        charts.append((title, _chart(bars, _STEM, 0, "no change")))
     return charts
 
 
-def _chart(lines: list[_Line], mark: float | None, mark_name: str) -> bytes:
+def _chart(lines: list[_Line], bar: str, mark: float | None, mark_name: str) -> bytes:
     """Draws the lines on one scale, and a mark on each at one value."""
     values = [x for line in lines for x in line[1:]] + ([] if mark is None else [mark])
     least, span = min(values), max(values) - min(values)
@@ -61,7 +63,7 @@ def _chart(lines: list[_Line], mark: float | None, mark_name: str) -> bytes:
         shapes += [
             f'<text y="{y - 15}">{html.escape(line.label)}</text>',
             f'<path d="M0 {y}H{_WIDTH}" stroke="#ddd"/>',
-            f'<path d="M{place(line.low)} {y}H{place(line.high)}" {_BAR}/>',
+            f'<path d="M{place(line.low)} {y}H{place(line.high)}" {bar}/>',
             f'<circle cx="{place(line.value)}" cy="{y}" r="5" fill="#1f77b4"/>',
         ]
         if mark is not None:

@@ -53,3 +53,4 @@ class ShiftRecord:
     from_labels_low: float | None = None
     from_labels_high: float | None = None
     gamma_needed: float | None = None
+    measured: float | None = None

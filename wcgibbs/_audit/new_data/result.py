@@ -47,6 +47,7 @@ class ShiftAudit(ShiftRecord, Report):
         from_labels_high: The high end.
         gamma_needed: The least KL radius at which `audit` of the reference reaches `estimate`. It
             is 0 if the metric did not get worse, and inf if no reweighting reaches it.
+        measured: The metric on the labelled new rows alone, weighted to resemble all the new rows.
 
     Examples:
         >>> import wcgibbs as wg

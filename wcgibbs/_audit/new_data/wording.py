@@ -93,30 +93,40 @@ def _explanation(report: ShiftRecord) -> str:
             return f"The largest difference is that {_move(report.columns[0])}."
         text = (
             f"No new row has a label, so the {report.rows:,} reference rows were reweighted to "
-            "resemble the new ones. That cannot see a change in how the labels depend on the "
-            "columns."
+            "resemble the new ones. That cannot see whether rows that look alike now have "
+            "different labels."
         )
         if report.kl < _NO_DISTANCE:
             return text
         return f"{text} The change that matters most is that {_move(report.columns[0])}."
-    which = "Every new row has"
-    if report.labelled_rows < report.new_rows:
-        count = report.labelled_rows
-        which = f"{count:,} of the new rows {'has' if count == 1 else 'have'}"
+    which = _about_labelled_rows(report)
     parts = [report.gap, report.from_features, report.from_labels]
     parts += [report.from_labels_low, report.from_labels_high]
     gap, mix, labels, low, high = (change(x or 0, [y or 0 for y in parts]) for x in parts)
     if math.isnan(report.from_labels or 0):
         return (
-            f"{which} a label. The change of {gap} cannot be split by cause, because the tables "
+            f"{which} The change of {gap} cannot be split by cause, because the tables "
             f"are too unlike: {_move(report.columns[0])}."
         )
     rest = "comes from the labels: rows that look alike now have different results"
     if not _labels_moved(report):
         rest = "may be only noise: rows that look alike show no clear change"
     return (
-        f"{which} a label. Of the change of {gap}, {mix} comes from a different mix of rows. The "
+        f"{which} Of the change of {gap}, {mix} comes from a different mix of rows. The "
         f"other {labels} (95% interval {low} to {high}) {rest}."
+    )
+
+
+def _about_labelled_rows(report: ShiftRecord) -> str:
+    if (count := report.labelled_rows) == report.new_rows:
+        return "Every new row has a label."
+    text = f"{count:,} of the new rows {'has' if count == 1 else 'have'} a label."
+    alone, expected = (number(report, x or 0) for x in (report.measured, report.without_labels))
+    if alone == number(report, report.estimate):
+        return text
+    return (
+        f"{text} The labels alone give {alone}, and the reweighted reference rows give {expected}. "
+        "The estimate leans towards the latter, since so few labels are noisy."
     )
 
 
@@ -140,6 +150,8 @@ def _advice(report: ShiftRecord) -> list[str]:
         more = "Label" if report.labelled_rows < report.new_rows else "Collect"
         steps.append(f"{more} more new rows. Four times as many labels halve the interval.")
     if _declined(report):
+        if report.verdict == "beyond":
+            steps.append("Retrain the model on labelled rows like the new ones.")
         steps.append(
             f"Check {first} for a change of unit, coding or collection. If it is an id or a date, "
             "or the model does not depend on it, leave it out and run this again."
@@ -149,10 +161,11 @@ def _advice(report: ShiftRecord) -> list[str]:
             "Retrain or recalibrate on new labels, or look for a column that is missing here. "
             "Reweighting the old rows would not mend the part that comes from the labels."
         )
-    if report.verdict != "within" and _mix_hurts(report):
+    harmful = next((x for x in report.columns if _is_worse(report, x.effect)), None)
+    if harmful and report.verdict != "within" and _mix_hurts(report):
         steps.append(
-            f"The model is weaker on the rows that became more common. Look at its errors by "
-            f"{first}, and train it on more rows like the new ones."
+            "The model is weaker on the rows that became more common. Look at its errors by the "
+            f'column "{show(harmful.name)}", and train it on more rows like the new ones.'
         )
     if report.limit is None:
         steps.append(
@@ -184,7 +197,7 @@ def _movement(report: ShiftRecord) -> str:
 
 
 def _yardstick(kl: float) -> str:
-    """Such as "a shift as large as a tenth of the rows growing to 20%"."""
+    """Such as "a shift as large as if a group grew from a tenth of the rows to 20%"."""
     return yardstick.phrase(yardstick.at_radii(KL(), [kl]), kl).rpartition(" (")[0]
 
 
@@ -224,7 +237,7 @@ def about_untypical_labels(description: str, labelled: float, everywhere: float)
     return (
         f'The labelled rows cannot stand for all the new rows: "{description}" holds for '
         f"{_share(labelled)} of them even after reweighting, and for {_share(everywhere)} of all. "
-        "The estimate and its interval may be wrong. Label rows at random."
+        "The estimate may be wrong, so its interval was widened. Label rows at random."
     )
 
 
@@ -245,9 +258,8 @@ def caveats(report: ShiftRecord, old: Units, new: Units) -> list[str]:
         )
     if not report.labelled_rows and not _declined(report):
         found.append(
-            "Without new labels, the estimate and its interval assume that the labels' law is "
-            "unchanged: that rows which look alike have the same results as before. This audit "
-            "cannot see a change in it, however large."
+            "Like the estimate, the interval cannot see a change in the labels' law, "
+            "which is how the labels depend on the columns, however large that change is."
         )
     if 0 < report.labelled_rows < report.new_rows:
         found.append(
@@ -261,8 +273,10 @@ def caveats(report: ShiftRecord, old: Units, new: Units) -> list[str]:
         )
     rests_on = new if report.labelled_rows else old
     if rests_on.effective < FEW_UNITS - 1e-6 and not math.isnan(report.estimate):
+        count = round(rests_on.effective)
         found.append(
-            f"The estimate rests on only {rests_on.effective:.0f} independent {rests_on.name}, so "
-            "its interval may hold the truth less often than 95% of the time."
+            f"The estimate rests on only {count} independent "
+            f"{rests_on.name.removesuffix('s' * (count == 1))}, so its interval may hold the truth "
+            "less often than 95% of the time."
         )
     return found
