@@ -249,6 +249,7 @@ def test_labels_that_were_not_picked_at_random_are_reweighted_or_flagged():
     skewed = np.where(chance < 0.5 * expit(NEW_TABLE["x"] - 1), NEW_ERRORS, np.nan)
     report = wg.audit_shift(ERRORS, TABLE, NEW_TABLE, new_losses=skewed)
     assert np.nanmean(skewed) > report.high > NEW_ERRORS.mean() > report.low
+    assert "no random sample" in report.warnings[0]
     one_kind = np.where(NEW_TABLE["kind"] == "a", NEW_ERRORS, np.nan)
     report = wg.audit_shift(ERRORS, TABLE, NEW_TABLE, new_losses=one_kind)
     assert any('cannot stand for all the new rows: "kind = a"' in x for x in report.warnings)

@@ -56,9 +56,9 @@ class MetricSample(Sample):
         super().__init__(risk + influence, weights, ball, atom_of=kinds)
         self.metric, self.mean, self.range = metric, float(risk), metric._range()
         self.ceiling = float(metric._ceiling(np.ones(len(weights), bool)))
-        self._linearise = metric._over(kinds, self.shares)
         examples = np.empty(len(self.masses), np.intp)
         examples[kinds] = np.arange(len(kinds))
+        self._linearise = metric._take(examples)._linearise
         self._ball_of_atoms = map_rows(lambda x: x[examples], metric._ball(ball))
         self._solved: dict[float, Solved] = {}
 

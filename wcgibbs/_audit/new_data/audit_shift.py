@@ -113,6 +113,8 @@ def audit_shift(
         report, expected = _from_columns(reference, new, live, columns, scores)
         bar.update()
         if labelled is not None:
+            if move := estimates.left_unlabelled(columns, labelled.side):
+                warnings.append(wording.about_uneven_labels(*move))
             labelled = _made_typical(labelled, new, columns, scores)
             report = _with_labels(report, expected, reference, labelled, new, columns, scores)
         bar.update()

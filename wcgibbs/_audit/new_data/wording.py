@@ -81,8 +81,10 @@ def _verdict(report: ShiftRecord) -> Verdict:
     if report.verdict == "beyond":
         fails = "fails" if report.labelled_rows else "likely fails"
         return Verdict(f"Verdict: {fails}. {text} {limit}", "bad")
-    if report.labelled_rows:
+    if report.labelled_rows == report.new_rows:
         return Verdict(f"Verdict: holds. {text} {limit}", "good")
+    if report.labelled_rows:
+        return Verdict(f"Verdict: holds, if the labelled rows are typical. {text} {limit}", "plain")
     return Verdict(f"Verdict: holds, as far as rows without labels show. {text} {limit}", "plain")
 
 
@@ -149,6 +151,10 @@ def _advice(report: ShiftRecord) -> list[str]:
     elif report.verdict == "unclear":
         more = "Label" if report.labelled_rows < report.new_rows else "Collect"
         steps.append(f"{more} more new rows. Four times as many labels halve the interval.")
+    elif report.labelled_rows < report.new_rows:
+        steps.append(
+            "Check that the rows to label were picked at random, and not by their results."
+        )
     if _declined(report):
         if report.verdict == "beyond":
             steps.append("Retrain the model on labelled rows like the new ones.")
@@ -230,6 +236,14 @@ def _gamma_sentence(gamma: float) -> str:
         f"It would have foreseen this result from the reference rows at gamma = {gamma:.2g}, "
         f"{_yardstick(gamma)}. To be ready for another such change, require at least that gamma "
         "in later audits."
+    )
+
+
+def about_uneven_labels(description: str, labelled: float, everywhere: float) -> str:
+    return (
+        f'The labelled rows are no random sample: "{description}" holds for {_share(labelled)} of '
+        f"them, and for {_share(everywhere)} of all the new rows. They were reweighted, which "
+        "mends that only if they were picked by their columns."
     )
 
 
