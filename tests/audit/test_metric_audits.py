@@ -149,3 +149,9 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_group_with_costs_and_no_sales_is_the_worst():
+    sales = np.arange(100) % 2
+    report = wg.audit(metrics.ratio(np.ones(100), sales), gammas=[0.1], by={"g": sales})
+    assert report.columns[0].worst.name == "g=0"

@@ -277,7 +277,7 @@ def test_a_model_with_no_errors_still_gets_an_interval():
 def test_a_handful_of_labels_do_not_swing_the_estimate(unlabelled):
     one = wg.audit_shift(ERRORS, TABLE, NEW_TABLE, new_losses=some(np.ones(ROWS), 1))
     assert one.estimate == pytest.approx(unlabelled.estimate) and one.measured == 1
-    assert "The labels alone give 1," in " ".join(str(one).split())
+    assert "they give 1," in " ".join(str(one).split())
 
 
 @pytest.mark.exhaustive
@@ -311,3 +311,20 @@ def test_columns_that_the_loss_ignores_cost_a_small_table_little():
         new[:, 1:] += 0.2
         misses.append(wg.audit_shift(old[:, 0] + rng.normal(size=300), old, new).estimate)
     assert np.sqrt(np.mean(np.square(misses))) < 2 * np.sqrt(2 / 300)  # Two standard errors.
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("every", "labels"), [(8, 120), (25, ROWS)])
+def test_a_small_kind_of_row_with_no_labels_may_have_any_loss(every, labels):
+    odd = np.arange(ROWS) % every == 0
+    table = NEW_TABLE | {"kind": np.where(odd, "z", NEW_TABLE["kind"])}
+    new_losses = np.where(odd, np.nan, some(np.zeros(ROWS), labels))
+    assert wg.audit_shift(ERRORS, TABLE, table, new_losses=new_losses).high > odd.mean()
+
+
+@pytest.mark.exhaustive
+def test_one_lost_label_changes_little_however_few_the_clusters():
+    sites = np.minimum(np.arange(ROWS) // 100, 11)
+    new_losses = some(NEW_ERRORS + 1, ROWS - 1)
+    report = wg.audit_shift(ERRORS, TABLE, NEW_TABLE, new_losses=new_losses, new_cluster=sites)
+    assert report.estimate == pytest.approx(NEW_ERRORS.mean() + 1, abs=0.002)

@@ -125,5 +125,8 @@ def test_an_example_with_no_prediction_stops_an_audit(capsys):
     name, flags = save("id,p\n2,0\n1,0\n"), "--label y --prediction p --metric error"
     flags += " --join b.csv --on id"
     assert_refused(name, flags, "1 row of b.csv|id = '3' (row 4)|--subset", capsys)
+    save("id,p_0,p_1\n1,1,0\n2,1,0\n3,1,0\n", "c.csv")
+    pattern = "--label y --prediction p_{class} --metric error --join c.csv --on id"
+    assert_refused(save("id,y\n1,0\n2,1\n", "d.csv"), pattern, "--subset", capsys)
     inputs = read(name, f"{flags} --subset")
     assert inputs.losses["p"].tolist() == [1, 0] and "Left out 1 row" in inputs.warnings[0]

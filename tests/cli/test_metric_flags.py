@@ -131,3 +131,11 @@ def test_files_joined_end_to_end_lose_their_second_header():
     shard, flags = "\ufefftrue,guess\na,a\nb,a\n", "--label true --prediction guess --metric error"
     assert read(save(shard * 2), flags).losses["guess"].tolist() == [0, 1, 0, 1]
     assert read(save("0,1\n0,1\n1,1\n"), "--loss 0").losses["0"].tolist() == [0, 1]
+
+
+def test_classes_name_only_what_a_score_is_for(capsys):
+    name, flags = save("y,p,q,hard\n1,.9,2,1\n0,.4,-1,1\n"), "--label y --classes 1 0 --metric"
+    squared = read(name, f"{flags} squared --prediction p").losses["p"]
+    assert squared == pytest.approx([0.9**2, 0.6**2])
+    assert "one model" in read(name, f"{flags} error --logits --prediction p q").warnings[0]
+    assert_refused(name, f"{flags} recall --prediction hard", "holds classes", capsys)

@@ -111,13 +111,13 @@ def test_new_labels_that_cannot_be_used():
         read(old, "y,site\n1,a\n", flags)
     with pytest.raises(ValueError, match=r"b\.csv: column 'p'.*row 3 \(blank\)"):
         read(old, "y,p,site\n,,a\n1,,a\n", flags)
-    assert "'-1' never occur" in read(old, "y,p,site\n-1,0,a\n0,0,a\n", flags)[1].warnings[0]
+    assert "has the label '-1'" in read(old, "y,p,site\n-1,0,a\n0,0,a\n", flags)[1].warnings[0]
     with pytest.raises(SystemExit, match="2"):
         read(old, old, f"{flags} y")
 
 
 def test_a_mark_for_no_label_in_most_rows_stops_the_command():
-    with pytest.raises(ValueError, match=r"'-1' never occur.*leave those cells blank"):
+    with pytest.raises(ValueError, match=r"label '-1', yet most.*leave those cells blank"):
         read("y,p,site\n0,0,a\n1,0,b\n", "y,p,site\n-1,0,a\n-1,0,a\n0,0,a\n", ERROR)
 
 
@@ -136,7 +136,13 @@ def test_a_few_new_labels_may_come_in_a_file_of_their_own():
     save("id,y\n5,1\n3,0\n", "c.csv")
     inputs = read("id,y,p,site\n1,0,0,a\n2,1,0,b\n", new, flags)[1]
     np.testing.assert_equal(inputs.losses["p"], [0, np.nan, 1])
-    assert "lacks the key of 1 row" in inputs.warnings[0]
+    assert "2 matched a key here. That leaves 1 row" in inputs.warnings[0]
+    blank = read("id,y,p,site\n3,1,0,a\n5,0,0,b\n", "id,y,p,site\n3,,0,a\n5,,0,b\n", flags)[1]
+    assert blank.losses["p"].tolist() == [0, 1]
+    for labels in ("id,truth\n5,1\n", "id,y\nA5,1\n"):
+        save(labels, "c.csv")
+        with pytest.raises(ValueError, match=r"c\.csv adds nothing"):
+            read("id,y,p,site\n1,0,0,a\n2,1,0,b\n", new, flags)
     with pytest.raises(ValueError, match=r"a\.csv: the key of 2 rows is missing"):
         read("id,p,site\n1,0,a\n2,0,b\n", new, flags)
 
@@ -146,7 +152,7 @@ def test_a_ratio_is_estimated_and_audited_in_its_own_direction(capsys):
     rows(200).assign(sold=lambda x: 2 * (x.site == "b"), visits=1).to_csv("old.csv")
     flags = "--loss sold --per visits --at-least 1.2"
     status, report, _ = run("new.json", f"{flags} --shift-in site --gate estimate", capsys)
-    assert status == 1 and report["metric"] == "sold per visits"
+    assert status == 1 and report["metric"] == "ratio of sold to visits"
     assert report["estimate"] == pytest.approx(2 * 0.4, abs=0.01)
     assert main(["audit", "old.csv", *flags.split(), "--gamma", "0.1", "--json", "-"]) == 0
     needed = 0.6 * np.log(0.6 / 0.8) + 0.4 * np.log(0.4 / 0.2)

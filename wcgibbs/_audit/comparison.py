@@ -326,7 +326,7 @@ def compare_models(
             differ = metrics[a]._differs(metrics[b])[live]
             difference, notes = _difference(first, second, differ, units, metric._link)
             pairs[a, b] = Pair(difference, _crossings(first, second, radii))
-            warnings += [f"{show(a)} less {show(b)}: {x}" for x in notes]
+            warnings += [f"{show(a)} minus {show(b)}: {x}" for x in notes]
             bar.update()
     return ModelComparison(
         len(weights),

@@ -47,7 +47,9 @@ def with_groups(
         large = (
             group
             for group, counted in zip(alone, np.bincount(column.codes, counts), strict=True)
-            if group.rows >= LEAST_GROUP and counted >= _LEAST_COUNTED and not np.isnan(group.mean)
+            if group.rows >= LEAST_GROUP and not np.isnan(group.mean)
+            # A ratio is infinite in a group that has a numerator but no row that counts.
+            if counted >= _LEAST_COUNTED or group.mean == np.inf
         )
         top, risk, noise = max(large, key=lambda group: group.mean, default=None), None, None
         if can_pool:

@@ -64,6 +64,11 @@ def listed_class_columns(
     if given := given_classes(file, labels):
         if len(given) != len(names):
             raise ValueError(f"--classes lists {len(given)} classes for {len(names)} columns")
+        if file.options.logits and len(names) == 2:
+            file.warn(
+                f"The columns {quote_some(names)} were taken as the logits of one model. If they "
+                "are two models, compare them without --classes."
+            )
         return dict(zip(names, given, strict=True))
     by_caseless_name = {caseless(str(x)): x for x in labels.labels}
     by_name = {str(x): x for x in labels.labels}

@@ -114,7 +114,8 @@ def from_one_score(file: ResultsFile, labels: Coded, name: str) -> Scored:
             _warn_if_reversed(file, positive, scores, name)
             return OneClass(positive == (scored == reported), predicted == (scored == reported))
         losses = (predicted != positive).astype(float)
-    remedy = "If it scores the other class, name that class with --positive."
+    remedy = "swap the two --classes" if options.classes else "name that class with --positive"
+    remedy = f"If it scores the other class, {remedy}."
     _warn_if_worse_than_a_guess(file, losses, quote(name), 2, remedy)
     return losses
 

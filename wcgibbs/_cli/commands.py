@@ -67,7 +67,8 @@ def _as_metric(scored: Scored, options: Namespace) -> np.ndarray | metrics.Metri
     if isinstance(scored, OneClass):
         return getattr(metrics, options.metric)(*scored)
     if isinstance(scored, Ratio):
-        name = f"{options.loss[0] if len(options.loss) == 1 else 'value'} per {options.per}"
+        above = f"of {options.loss[0]} " if len(options.loss) == 1 else ""
+        name = f"ratio {above}to {options.per}"
         return metrics.ratio(*scored, name=name, higher_is_better=options.at_least is not None)
     if options.metric == "accuracy" or options.at_least is not None:
         # `metrics.accuracy` takes classes, but a row of `--accuracy` may have partial credit.

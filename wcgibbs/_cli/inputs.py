@@ -83,8 +83,14 @@ def shift_inputs(options: Namespace) -> list[FileInputs]:
         reader = LossReader([reference, *joined], [*options.shift_in, *sampling], options)
         losses = [_one_model(reader.losses(reader.table), "shift")]
         optional = [*reader.names, *sampling]
-        late = reader.names[0]  # The labels of some new rows may have come in a file of their own.
+        # The labels of some new rows may have come in a file of their own.
+        late = [reader.names[0], *filter(None, [options.per])]
         files = reader.table, read_table([new, *joined], options.shift_in, options, optional, late)
+    if unused := [x.name for x in joined if x.name not in files[0].paths | files[1].paths]:
+        raise ValueError(
+            f"{unused[0]} adds nothing: it has no named column that the files lack, or none of "
+            "their keys. Check its names and keys, and put all the new labels in one file."
+        )
     losses.append(reader.partial_losses(files[1]))
     features: list[dict[str, Any]] = [{}, {}]
     for name in dict.fromkeys(options.shift_in):
@@ -151,8 +157,10 @@ def _weights(file: ResultsFile, name: str) -> np.ndarray:
 
 
 def _limit_warnings(options: Namespace) -> list[str]:
-    """Warns of a limit on the error rate so high that it was probably meant for the accuracy."""
+    """Warns where the worse direction may be misunderstood, as with an accuracy for a limit."""
     limit = options.limit
+    if options.per and limit is None and options.at_least is None:
+        return ["A higher ratio was taken to be worse. If it is better, pass --at-least."]
     if not (options.accuracy or options.metric == "error") or limit is None or limit < 0.5:
         return []
     rule = "The limit is on the error rate, which is one minus the accuracy, and runs from 0 to 1."

@@ -24,26 +24,33 @@ def read_table(
     names: Sequence[str],
     options: Namespace,
     optional: Sequence[str] = (),
-    sparse: str | None = None,
+    sparse: Sequence[str] = (),
 ) -> ResultsFile:
     """Reads the rows of the first source. Each column may come from any of the sources.
 
-    A source that adds only the column `sparse` may lack some keys, whose cells are then blank.
+    A source that adds only `sparse` columns may lack some keys, whose cells are then blank.
     """
     first, *others = sources
     own = [*options.on, *filter(None, [options.model])]
     if not others:
         return ResultsFile(first.name, first.read([*names, *own], optional), options)
     table = ResultsFile(first.name, first.read(own, [*names, *optional]), options)
+    table.release([x for x in sparse if x in table.columns and not table.is_filled(x).any()])
     for source in others:
         cells = source.read(options.on, [*names, *optional, *own])
         other = ResultsFile(source.name, cells, options)
         added, found = other.columns.keys() - table.columns.keys(), np.ones(len(table.rows), bool)
+        if options.command == "shift" and not added:  # It is meant for the other file.
+            continue
         if options.on:
             keys = [name for name in own if name in other.columns]
-            may_lack = options.command == "shift" and added <= {sparse}
-            rows = _matching_rows(table, other, keys, may_lack, bool(added & _results(options)))
+            has_results = bool(added - _describing(options))
+            rows = _matching_rows(
+                table, other, keys, added <= set(sparse) and bool(sparse), has_results
+            )
             other, found = other.take(rows), rows >= 0
+            if not found.any():
+                continue
         else:
             _require_same_order(table, other, first, source)
         for name in other.columns.keys() - added - set(own):
@@ -99,8 +106,10 @@ def split_models(table: ResultsFile, shared: Sequence[str]) -> dict[str, Results
     return parts
 
 
-def _results(options: Namespace) -> set[str]:
-    return {options.label, *options.loss, *options.accuracy, *options.prediction}
+def _describing(options: Namespace) -> set[str | None]:
+    """The columns that describe an example, and are no result of it."""
+    given = vars(options)
+    return {*given.get("by", ()), *given.get("shift_in", ()), given.get("weights"), options.cluster}
 
 
 def _matching_rows(
@@ -128,10 +137,11 @@ def _matching_rows(
             f"{_key_text(other, keys, 0)}. Add the missing rows, or spell the keys alike; "
             "--case ignore disregards their case."
         )
-    if absent.size and has_results:
+    if absent.size:
         table.warn(
-            f"{other.path} lacks the key of {count(absent.size, 'row')}, which were taken as "
-            f"unlabelled: {_examples(table, keys, absent)}."
+            f"Of the {count(len(theirs), 'row')} in {other.path}, {np.isin(theirs, ours).sum():,} "
+            f"matched a key here. That leaves {count(absent.size, 'row')} unlabelled: "
+            f"{_examples(table, keys, absent)}."
         )
     # With two files to read, each one uses only a part of the joined file.
     if options.command == "audit" and (unused := np.flatnonzero(~np.isin(theirs, ours))).size:

@@ -64,7 +64,8 @@ class LossReader:
         for name in self._models if may_be_lists else ():
             if name not in self._patterns:
                 class_scores.unwrap_single_numbers(file, name)
-        if options.metric in DISTANCES and options.positive is None and not options.logits:
+        has_classes = options.positive is not None or options.logits or options.classes
+        if options.metric in DISTANCES and not has_classes:
             remedy = (
                 "Mend or remove those rows. If the labels are classes, name one with --positive."
             )
@@ -114,8 +115,10 @@ class LossReader:
             return _from_columns(file, labels, self._patterns[name])
         if may_be_lists and class_scores.holds_lists(file, name):
             return _from_scores(file, labels, class_scores.from_lists(file, labels, name))
-        if self._options.classes or classifiers.holds_scores(file, labels, name):
+        if classifiers.holds_scores(file, labels, name):
             return classifiers.from_one_score(file, labels, name)
+        if self._options.classes:
+            raise ValueError(f"--classes orders scores, but {quote(name)} holds classes. Omit it.")
         predicted = file.classes(name, self._spellings)
         return classifiers.from_predicted_classes(file, labels, predicted, name)
 
@@ -123,15 +126,15 @@ class LossReader:
 def _check_new_labels(file: ResultsFile, labels: Coded, classes: Collection[Hashable]) -> None:
     """Warns of labels that the reference lacks, and refuses them if most rows have one."""
     if unseen := [x for x in dict.fromkeys(labels.labels) if x not in classes]:
-        problem = f"labels {quote_some(unseen)} never occur in the reference"
-        remedy = "If they mark unlabelled rows, leave those cells blank."
+        problem = f"No reference row has the label {quote_some(unseen)}"
+        remedy = "If that marks unlabelled rows, leave those cells blank."
         # The answers to open questions differ from row to row, unlike a mark for no label.
         if (
             len(unseen) == 1
             and labels.by_row((x in unseen for x in labels.labels), bool).mean() > 0.5
         ):
-            raise ValueError(f"{file.path}: the {problem}, yet most rows have them. {remedy}")
-        file.warn(f"The {problem}. {remedy}")
+            raise ValueError(f"{file.path}: {problem}, yet most new rows do. {remedy}")
+        file.warn(f"{problem}. {remedy}")
 
 
 def _from_columns(file: ResultsFile, labels: Coded, columns: class_scores.ClassColumns) -> Scored:

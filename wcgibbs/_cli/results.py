@@ -27,8 +27,9 @@ _IN_THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}([{0}]\d{{3}})+{1}$"
 _THOUSANDS_COMMAS = _IN_THOUSANDS.format(",", "")
 _SPREADSHEET_ERROR = r"^#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)$"
 _MISSING_LABELS = ("", "nan", "NaN", "NaT", "#N/A")
-_NO_CLASS = ("na", "n/a", r"\n")  # Databases export a null as the last of these.
-_MISSING_NUMBERS = ("", *_NO_CLASS, "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".")
+_NULL = r"\N"  # Databases export a missing value as this.
+_NA = ("na", "n/a")
+_MISSING_NUMBERS = ("", *_NA, "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".", r"\n")
 # A key that matches this may have other spellings, as 7.0 and 2020-01-31 00:00:00 do.
 _RESPELT = r"^-?\d[\d-]*([.,: T]|[eE][+-])|^(?i:true|false)$|[^\x00-\x7f]"
 _MOSTLY = 0.9  # A feature with more than this share of numbers must hold nothing else.
@@ -86,6 +87,11 @@ class ResultsFile:
         self.warnings += other.warnings
         self.notes += other.notes
 
+    @property
+    def paths(self) -> set[str]:
+        """The files that the columns came from."""
+        return {origin.path for origin in self._origins.values()}
+
     def warn(self, sentence: str | None) -> None:
         if sentence and sentence not in self.warnings:  # Several models can give the same one.
             self.warnings.append(sentence)
@@ -96,7 +102,8 @@ class ResultsFile:
             return
         bad, column, origin = np.flatnonzero(~good), self.columns[name], self._origins[name]
         first = (f"row {origin.rows[i]} ({quote(column[i].as_py())})" for i in bad[:MOST_EXAMPLES])
-        message = f"{origin.path}: column {quote(name)} {rule}: {some(first, len(bad))}. {remedy}"
+        column_name = f"column {quote(name)}" if name else "the column with no name"
+        message = f"{origin.path}: {column_name} {rule}: {some(first, len(bad))}. {remedy}"
         raise ValueError(message.strip())
 
     def numbers(self, name: str, remedy: str = _MEND) -> np.ndarray:
@@ -164,7 +171,7 @@ class ResultsFile:
     def classes(self, name: str, spellings: dict[str, str] | None = None) -> Coded:
         """Reads a column of labels of which none may be missing."""
         column = self.labels(name, spellings)
-        known = (x is not None and caseless(str(x)) not in _NO_CLASS for x in column.labels)
+        known = (x not in (None, _NULL) and caseless(str(x)) not in _NA for x in column.labels)
         self.require(column.by_row(known, bool), name, "must hold a class in each row", _MEND)
         return column
 

@@ -177,7 +177,7 @@ def _labels(
     arguments.live_losses(new._marked, "new_losses", kept)
     if not np.isfinite(new._take(kept)._value(np.ones(kept.sum()))):
         warnings.append(
-            f"The labels of {kept.sum():,} new rows were not used: their {new.name} is not "
+            f"The new labels ({kept.sum():,} in all) were not used: their {new.name} is not "
             f"defined, since {new._undefined}."
         )
         return None

@@ -42,12 +42,12 @@ class Column(NamedTuple):
 
     def largest_move(self) -> tuple[str, float, float]:
         """The condition on this column whose share of the rows changed most, and its two shares."""
-        description, (before, after) = max(self._conditions(), key=lambda x: abs(x[1][1] - x[1][0]))
+        description, (before, after) = max(self.conditions(), key=lambda x: abs(x[1][1] - x[1][0]))
         return description, float(before), float(after)
 
-    def _conditions(self) -> Iterator[tuple[str, np.ndarray]]:
+    def conditions(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each readable condition on this column, and its share of each table."""
         name = show(self.feature.name)
-        yield f"{name} is missing", self.masses[:, MISSING]
         known = self.masses[:, :MISSING]
         up_to = known.cumsum(1)
         for code, level in enumerate(self.feature.levels):
@@ -55,6 +55,7 @@ class Column(NamedTuple):
                 yield f"{name} > {level}", up_to[:, -1] - up_to[:, code]
             else:
                 yield f"{name} = {level}", known[:, code]
+        yield f"{name} is missing", self.masses[:, MISSING]
 
 
 def tables_of(features: Any, new_features: Any) -> tuple[dict[str, Any], dict[str, Any]]:

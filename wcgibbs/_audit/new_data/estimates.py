@@ -3,6 +3,7 @@
 Everything here is in units of the metric's *risk*, the form of it in which higher is worse.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from wcgibbs.metrics._ratios import Mean
 
 LEAST_OVERLAP, LEAST_EFFECTIVE_ROWS = 0.15, 10
 _LARGEST_RATIO = 30
-_SMALL_SHARE = 0.05
+_SMALL_SHARE, _SMALL_UNSEEN_SHARE = 0.05, 0.01
 _ROWS_FOR_HALF_POWER = 300
 
 
@@ -132,7 +133,7 @@ def shrinkage(measured: Estimate, expected: float, labelled: Side, new: Side) ->
     if np.isnan(difference) or not unlabelled:
         return 0.0
     margin = (measured.high if difference > 0 else measured.low) - measured.risk
-    if labelled.units.effective < LEAST_EFFECTIVE_ROWS:
+    if len(labelled.rows) < LEAST_EFFECTIVE_ROWS:
         return 1.0 if abs(margin) >= abs(difference) else float(margin / difference)
     error = abs(margin) / -scipy.special.ndtri(TAIL) * np.sqrt(unlabelled)
     return 1.0 if error >= abs(difference) else float(error / difference) ** 2
@@ -140,14 +141,19 @@ def shrinkage(measured: Estimate, expected: float, labelled: Side, new: Side) ->
 
 def left_unlabelled(columns: list[Column], labelled: Side) -> tuple[str, float, float] | None:
     """A condition whose share of the labelled rows is clearly not that of all the new rows."""
-    moves = []
+    moves: list[tuple[str, float, float]] = []
     for column in columns:
-        own = np.bincount(column.feature.codes[labelled.rows], labelled.shares, CODES)
-        moves.append(column._replace(masses=np.array([own, column.masses[1]])).largest_move())
-    move = max(moves, key=lambda x: abs(x[2] - x[1]))
-    # By the Dvoretzky-Kiefer-Wolfowitz inequality, chance exceeds this at most once in a hundred.
-    by_chance = np.sqrt(np.log(200 * len(columns)) / 2 / labelled.units.effective)
-    return move if abs(move[2] - move[1]) > max(by_chance, _SMALL_SHARE) else None
+        masses = np.bincount(column.feature.codes[labelled.rows], labelled.shares, CODES)
+        conditions = dict(column._replace(masses=np.array([masses, column.masses[1]])).conditions())
+        own, every = np.array(list(conditions.values())).clip(0, 1).T
+        kl = scipy.special.rel_entr([own, 1 - own], [every, 1 - every]).sum(0)
+        # By Chernoff's bound, chance rarely gives any of a table's conditions this much.
+        clear = labelled.units.effective * kl > np.log(2000 * len(columns))
+        clear &= abs(own - every) > np.where(own > 0, _SMALL_SHARE, _SMALL_UNSEEN_SHARE)
+        moves += itertools.compress(
+            zip(conditions, own.tolist(), every.tolist(), strict=True), clear
+        )
+    return max(moves, key=lambda x: abs(x[2] - x[1]), default=None)
 
 
 def on_shared_part(

@@ -127,8 +127,8 @@ def _about_labelled_rows(report: ShiftRecord) -> str:
     if alone == number(report, report.estimate):
         return text
     return (
-        f"{text} The labels alone give {alone}, and the reweighted reference rows give {expected}. "
-        "The estimate leans towards the latter, since so few labels are noisy."
+        f"{text} Once weighted to resemble all the new rows, they give {alone}, and the reference "
+        f"rows give {expected}. The estimate blends the two, since a sample of labels is noisy."
     )
 
 
