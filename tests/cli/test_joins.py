@@ -120,6 +120,12 @@ def test_any_shared_key_in_another_order_stops_a_join_by_position(key, capsys):
     assert_clean(read("a.csv", f"{BY_SITE} --join b.csv"))
 
 
+def test_a_join_by_position_warns_of_rows_that_pandas_shuffled():
+    pd.DataFrame({"loss": LOSSES}).to_parquet("a.parquet")
+    pd.DataFrame({"site": SITES}).iloc[ORDER].to_parquet("b.parquet")
+    assert "b.parquet were shuffled" in read("a.parquet", f"{BY_SITE} --join b.parquet").warnings[0]
+
+
 def test_an_example_with_no_prediction_stops_an_audit(capsys):
     save("id,y\n1,0\n2,1\n3,1\n", "b.csv")
     name, flags = save("id,p\n2,0\n1,0\n"), "--label y --prediction p --metric error"

@@ -16,6 +16,7 @@ from wcgibbs._cli.sources import Source
 from wcgibbs._inputs.labels import show
 
 _MOST_MODELS = 100
+_PANDAS_INDEX = "__index_level_0__"  # Parquet files have this only if the index is no plain range.
 _IDENTIFIER = re.compile(r"(^|[\W_])(id|idx|index|key|uuid)$")
 
 
@@ -173,6 +174,12 @@ def _require_same_order(table: ResultsFile, other: ResultsFile, *sources: Source
         for name in (name for name in shared if _is_key_of_both(a, b, name)):
             rule = f"has the values of {a.path} in another order"
             b.require(_agree(a, b, name), name, rule, f"Pass --on {name!r}.")
+    if (_PANDAS_INDEX in ours) != (_PANDAS_INDEX in theirs):
+        table.warn(
+            f"The rows of {(table if _PANDAS_INDEX in ours else other).path} were shuffled or "
+            "filtered before pandas saved them. They were joined by position, so check that the "
+            "other file has the same order."
+        )
     table.notes.append(f"{other.path}: its rows were joined by position")
 
 
