@@ -189,9 +189,8 @@ def _classes_of_one_score(file: ResultsFile, labels: Coded, name: str) -> tuple[
         raise ValueError(f"--classes needs a score for each class, but {quote(name)} has one")
     known = labels.by_row((x in classes for x in labels.labels), bool)
     file.require(known, file.options.label, "must hold one of the two --classes")
-    return classes[1], classes[1] if file.options.positive is None else _positive_class(
-        file, labels
-    )
+    positive = classes[1] if file.options.positive is None else _positive_class(file, labels)
+    return classes[1], positive
 
 
 def _positive_class(file: ResultsFile, labels: Coded) -> Hashable:

@@ -54,7 +54,7 @@ def read_table(
                 continue
         else:
             _require_same_order(table, other, first, source)
-        for name in other.columns.keys() - added - set(own):
+        for name in sorted(other.columns.keys() - added - set(own)):
             rule = f"differs from the column of that name in {table.path}"
             other.require(_agree(table, other, name) | ~found, name, rule, "Rename one of the two.")
         table.add_columns(other)
