@@ -117,7 +117,7 @@ def test_a_mark_for_no_label_gets_a_warning():
         ('y,p\n1,"[[-3.4, 0], [-1, 1]]"\n', "nested lists"),
         ("y,p\n1,\"[{'label': 1, 'score': 0.9}]\"\n", "records"),
         ("y,p\n\\N,1\n0,0\n", "must hold a class|row 2"),
-        ("y p\n1 1\n", "separated by spaces"),
+        ('"y" "p"\n"1" 0 1\n', "write.table"),
         ("1.0e+00 0.0e+00\n0.0e+00 0.0e+00\n", "no header"),
         ('"y"\t"p"\n"1"\t0\t1\n', "write.table"),
     ],

@@ -19,6 +19,7 @@ from wcgibbs._cli.arguments import parse
 from wcgibbs._cli.main import main
 
 SEMICOLONS = "loss;site\n0,125;north\n1,5;south\n2,25;é, ouest\n0,75;north\n3;south\n0,5;north\n"
+SPACED = pd.DataFrame({"loss": LOSSES, "site": SITES}).to_csv(sep=" ", index=False)
 BINARY = "--label y --prediction p --metric"
 STRAY_QUOTES = 'l\tnote\n1\t"Why not\n2\tx\n3\t12"\n4\ty\n'
 DATED = "--loss l --shift-in d"
@@ -29,6 +30,8 @@ SAVED = {
     "clean": CLEAN,
     "decimal commas": SEMICOLONS,
     "tabs": SEMICOLONS.replace(";", "\t"),
+    "separated by spaces": SPACED,
+    "aligned with spaces": "Run 4\r\n\r\n" + SPACED.replace("5 ", "5    ").replace("\n", " \r\n  "),
     "byte-order mark": "\ufeff" + CLEAN,
     "utf-16": CLEAN.encode("utf-16"),
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -53,6 +56,26 @@ def test_what_is_skipped_is_said(capsys):
     read(save("Title\n" + SAVED["empty rows"]), BY_SITE)
     said = capsys.readouterr().err
     assert "header is row 2" in said and "skipped 5 empty rows" in said
+
+
+@pytest.mark.parametrize("flags", ["--loss loss", "--loss loss --by site"])
+def test_numpy_text_is_read_by_its_header(flags):
+    np.savetxt("a.txt", np.c_[np.arange(6) % 2, LOSSES], header="site loss")
+    assert read("a.txt", flags).losses["loss"].tolist() == LOSSES
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("age loss size \n1 2 3 \n4   6 \n", "row 3 has 2 cells"),
+        ("age loss\n1 2\n# 3 4\n", "row 3 has 3 cells"),
+        ("log loss\n1\n2\n", "Did you mean 'log loss'"),
+        ("The loss of run 4\nlos,site\n1,a\n", "Did you mean 'los'"),
+    ],
+    ids=["blank cell", "row commented out", "name of two words", "name in a title"],
+)
+def test_spaces_do_not_give_a_wrong_column(text, parts, capsys):
+    assert_refused(save(text), "--loss loss", parts, capsys)
 
 
 def test_a_file_name_is_no_pattern():

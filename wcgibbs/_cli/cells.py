@@ -173,7 +173,7 @@ def read_below_header(
         raise ValueError("it has no header and no rows.")
     index = Names(header)
     if not any(name in index for name in wanted.required) and wanted.required:
-        _refuse_bare_text(header, wanted)
+        _refuse_bare_numbers(header)
     names = wanted.among(index)
     places = list(map(index.place, names))
     titled = max(i for i, title in enumerate(header, 1) if title.strip())
@@ -223,14 +223,11 @@ def _is_header(cells: list[str], header: list[str]) -> bool:
     return cells[1:] == header[1:] and cells[0].strip('\ufeff"') == header[0]
 
 
-def _refuse_bare_text(header: list[str], wanted: Wanted) -> None:
+def _refuse_bare_numbers(header: list[str]) -> None:
     """Names the cause if columns are lacking because the file is as `numpy.savetxt` saves it."""
     words = " ".join(header).split()
     if all(re.fullmatch(r"[-+.\d]+([eE][-+]?\d+)?", word) for word in words):
         raise ValueError("it has only numbers and no header. Add a row that names the columns.")
-    spaced = Names(word.strip('"') for word in words)
-    if len(header) == 1 < len(wanted.required) and all(x in spaced for x in wanted.required):
-        raise ValueError("its columns are separated by spaces. Save it with commas or tabs.")
 
 
 def collect(

@@ -2,6 +2,7 @@
 
 import csv
 from argparse import Namespace
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from wcgibbs._cli.cells import (
@@ -30,7 +31,11 @@ def read_delimited(file: Any, wanted: Wanted, options: Namespace, tick: Tick) ->
         text.seek(0)
         could_be_rows.clear()
         reader = csv.reader(
-            text, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
+            _unpadded(text) if separator == " " else text,
+            delimiter=separator,
+            skipinitialspace=True,
+            strict=strict,
+            quoting=quoting,
         )
         start = 1
         try:
@@ -51,7 +56,12 @@ def read_delimited(file: Any, wanted: Wanted, options: Namespace, tick: Tick) ->
             mark: find_header(rows(mark, strict=False), wanted.names) for mark in _SEPARATORS
         }
         separator = max(headers, key=lambda mark: headers[mark][0])
-        start = headers[separator][1]
+        (named, _), start = headers[separator]
+        if not named:  # Spaces are tried last, since names and titles hold them too.
+            (named, _), spaced = find_header(rows(" ", strict=False), wanted.names)
+            below = (row for number, row in rows(" ", strict=False) if number > spaced and row)
+            if named and len(next(below, ())) > 1:
+                separator, start = " ", spaced
         cells = read_below_header(start, rows(separator, strict=True), wanted, tick, typed=False)
     if options.quotes is None and could_be_rows and all(could_be_rows.values()):
         raise ValueError(
@@ -59,3 +69,12 @@ def read_delimited(file: Any, wanted: Wanted, options: Namespace, tick: Tick) ->
             f"spans look like rows. {remedy}, or --quotes pair if they enclose one cell."
         )
     return cells
+
+
+def _unpadded(lines: Iterable[str]) -> Iterator[str]:
+    """Drops the `#` that `numpy.savetxt` puts before a header, and the spaces that end a line.
+
+    Those spaces would count as a last cell, and so hide that an earlier one is blank.
+    """
+    for number, line in enumerate(lines):
+        yield (line if number else line.removeprefix("# ")).strip() + "\n"
