@@ -4,6 +4,7 @@ import decimal
 import json
 import tracemalloc
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -364,6 +365,20 @@ def test_merged_cells_hold_their_value_in_every_row():
     assert list(zip(*(x.by_row() for x in by.values()), strict=True)) == [x[:2] for x in index]
 
 
+@pytest.mark.parametrize("extension", ["xls", "ods"])
+def test_workbooks_that_libreoffice_saved(extension):
+    """From B2, l is 1 to 4; g is a merged over two rows, b and b; and h is x, y, =1/0 and =NA()."""
+    name = str(Path(__file__).with_name("workbooks") / f"merged_and_errors.{extension}")
+    alone, by_merged = read(name, "--loss l"), read(name, "--loss l --by g")
+    assert alone.losses["l"].tolist() == [1, 2, 3, 4] and not alone.warnings
+    if extension == "ods":
+        assert any("merged cell" in sentence for sentence in by_merged.warnings)
+    else:
+        assert by_merged.columns["by"]["g"].by_row().tolist() == list("aabb")
+    with pytest.raises(ValueError, match="'h' holds a spreadsheet's error in: row 5"):
+        read(name, "--loss l --by h")
+
+
 def test_a_hidden_sheet_comes_after_a_visible_one():
     with xlsxwriter.Workbook("a.xlsx") as book:
         for title, loss in {"Old": 9, "New": 1}.items():
@@ -380,6 +395,7 @@ def test_a_hidden_sheet_comes_after_a_visible_one():
         ([[1], [("=SQRT(-1)", "#NUM!")], [2]], r"row 3 \('#NUM!'\)"),
         ([[1], [2], [("=NA()", "#N/A")]], r"row 4 \('#N/A'\)"),
         ([[1, "a"], [2, ("=1/0", "#DIV/0!")]], r"'g' holds a spreadsheet's error in: row 3"),
+        ([[1, "a"], [2, "#FIELD!"]], r"'g' holds a spreadsheet's error in: row 3"),
         ([[("=1+1", 0)], [("=1+2", 0)]], "formulas in column 'l' all hold 0"),
         ([[1], [("=1+2", "")], [2]], "formulas in column 'l' all hold 0 or nothing"),
     ],

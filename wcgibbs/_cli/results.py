@@ -25,7 +25,10 @@ _NUMBER_WITH_COMMA = rf"^[+-]?[\d.,]*,[\d.,]*\d{_EXPONENT}$"
 # Fill this in with the thousands mark, and with a pattern for what may follow the last group.
 _IN_THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}([{0}]\d{{3}})+{1}$"
 _THOUSANDS_COMMAS = _IN_THOUSANDS.format(",", "")
-_SPREADSHEET_ERROR = r"^#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)$"
+_SPREADSHEET_ERROR = (
+    r"^(#(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|BLOCKED|UNKNOWN|FIELD|CONNECT|BUSY|PYTHON)!"
+    r"|#NAME\?|#GETTING_DATA)$"
+)
 _MISSING_LABELS = ("", "nan", "NaN", "NaT", "#N/A")
 _NULL = r"\N"  # Databases export a missing value as this.
 _NA = ("na", "n/a")

@@ -36,9 +36,15 @@ def read_workbook(file: Any, wanted: Wanted, options: Namespace, tick: Tick) -> 
         titles = sorted(hidden, key=hidden.__getitem__)
         if options.sheet is not None:
             titles = [Names(titles, "sheet").title(options.sheet)]
-        headers = {x: find_header(_rows(book.get_sheet_by_name(x)), wanted.names) for x in titles}
+        sheets = (book.get_sheet_by_name(x, load_merged_cells=False) for x in titles)
+        headers = {sheet.name: find_header(_rows(sheet), wanted.names) for sheet in sheets}
         title = max(titles, key=lambda title: headers[title][0][0])
-        cells = _read_sheet(file, book.get_sheet_by_name(title), headers[title][1], wanted, tick)
+        try:
+            sheet = book.get_sheet_by_name(title, load_merged_cells=True)
+            merged = sheet.merged_cell_ranges
+        except calamine.MergedCellsNotSupported:
+            sheet, merged = book.get_sheet_by_name(title, load_merged_cells=False), None
+        cells = _read_sheet(file, sheet, merged or [], headers[title][1], wanted, tick)
     except (calamine.CalamineError, ElementTree.ParseError) as error:
         raise ValueError(f"it cannot be read as a workbook ({error}).") from None
     except BaseException as error:  # The class of a panic in Rust code cannot be imported.
@@ -48,25 +54,29 @@ def read_workbook(file: Any, wanted: Wanted, options: Namespace, tick: Tick) -> 
             f"it cannot be read as a workbook ({error}). Look in every sheet and column for a "
             "date or a duration that is out of range."
         ) from None
+    if merged is None and any("" in column.to_pylist() for column in cells.columns.values()):
+        cells.warnings.append(
+            "The table has blank cells. In this format a merged cell is blank after its first row "
+            "and column. If the table has any, save the workbook as xlsx."
+        )
     if len(titles) > 1:
         kind = "hidden sheet" if hidden[title] else "sheet"
         cells.notes.append(f"read only the {kind} {quote(title)}; --sheet picks another")
     return cells
 
 
-def _read_sheet(file: Any, sheet: Any, start: int, wanted: Wanted, tick: Tick) -> Cells:
-    """Reads the table whose header is row `start`, with its errors and its merged cells."""
+def _read_sheet(
+    file: Any, sheet: Any, merged: list[Any], start: int, wanted: Wanted, tick: Tick
+) -> Cells:
+    """Reads the table whose header is row `start`. `merged` holds each merged cell's corners."""
     is_xlsx = zipfile.is_zipfile(file) and _XLSX_INDEX in zipfile.ZipFile(file).namelist()
-    errors: dict[int, dict[int, str]] = defaultdict(dict)
     all_formulas_zero: dict[int, bool] = {}
-    for number, column, kind, value in _formulas_and_errors(file, sheet.name) if is_xlsx else ():
-        if kind == "e":
-            errors[number][column] = value
+    for number, column, kind, value in _formulas(file, sheet.name) if is_xlsx else ():
         if number > start:
             is_zero = kind == "n" and value in ("", "0")
             all_formulas_zero[column] = all_formulas_zero.get(column, True) and is_zero
     merges = defaultdict(list)
-    for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, right) in merged:
         if top >= start:  # These indexes start at 0, and row numbers at 1.
             merges[top + 1].append((bottom + 1, left, right + 1))
 
@@ -82,8 +92,6 @@ def _read_sheet(file: Any, sheet: Any, start: int, wanted: Wanted, tick: Tick) -
                             "do until they are calculated. Recalculate the workbook and save it, "
                             "or paste the column as values if those are its results."
                         )
-            for column, text in errors.get(number, {}).items():
-                cells[column] = text
             spans = [span for span in spans if span[0] >= number]
             for last, left, right in merges.get(number, ()):
                 spans += [(last, slice(left, right), cells[left])] if left < len(cells) else []
@@ -91,29 +99,20 @@ def _read_sheet(file: Any, sheet: Any, start: int, wanted: Wanted, tick: Tick) -
                 cells[columns] = [text] * len(cells[columns])
             yield number, cells
 
-    cells = read_below_header(start, rows(), wanted, tick, typed=True)
-    if not is_xlsx and (
-        cells.rows[-1] - start > len(cells.rows)
-        or any("" in column.to_pylist() for column in cells.columns.values())
-    ):
-        cells.warnings.append(
-            "The table has blank cells or rows. In this format an error such as #NUM! reads as "
-            "blank, and so may a merged cell. Save the workbook as xlsx to have them told apart."
-        )
-    return cells
+    return read_below_header(start, rows(), wanted, tick, typed=True)
 
 
 def _rows(sheet: Any) -> NumberedRows:
     """Yields a sheet's rows as text. They start at column A, as its cell references do."""
-    for number, cells in enumerate(sheet.iter_rows() if sheet.height else (), 1):
+    rows = sheet.iter_rows(preserve_errors=True) if sheet.height else ()
+    for number, cells in enumerate(rows, 1):
         yield number, [""] * sheet.start[1] + list(map(cell_text, cells))
 
 
-def _formulas_and_errors(file: Any, title: str) -> Iterator[tuple[int, int, str, str]]:
-    """Yields the row number, column index, type and stored value of such cells in an xlsx sheet.
+def _formulas(file: Any, title: str) -> Iterator[tuple[int, int, str, str]]:
+    """Yields the row number, column index, type and stored value of each formula in an xlsx sheet.
 
-    They are read from the sheet's XML, because calamine returns an error as a blank, and does not
-    tell which values come from formulas.
+    They are read from the sheet's XML, because calamine does not tell which values they gave.
     """
     archive = zipfile.ZipFile(file)
     sheets = ElementTree.fromstring(archive.read(_XLSX_INDEX)).iterfind(".//{*}sheet")
@@ -122,7 +121,7 @@ def _formulas_and_errors(file: Any, title: str) -> Iterator[tuple[int, int, str,
     links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
     (target,) = (element.attrib["Target"] for element in links if element.get("Id") == link)
     xml, number = archive.read(posixpath.join("xl", target).lstrip("/")), 0
-    if not re.search(rb"""[<:]f[\s/>]|t=["']e["']""", xml):  # Parsing is the slow part.
+    if not re.search(rb"[<:]f[\s/>]", xml):  # Parsing is the slow part.
         return
     for _, row in ElementTree.iterparse(io.BytesIO(xml)):
         if not row.tag.endswith("}row"):
@@ -132,7 +131,7 @@ def _formulas_and_errors(file: Any, title: str) -> Iterator[tuple[int, int, str,
         for cell in row:
             letters = cell.get("r", "").rstrip("0123456789")
             column = _column_index(letters) if letters else column + 1
-            if cell.get("t") == "e" or cell.find(f"{namespace}f") is not None:
+            if cell.find(f"{namespace}f") is not None:
                 yield number, column, cell.get("t", "n"), cell.findtext(f"{namespace}v", "")
         row.clear()
 
