@@ -193,8 +193,15 @@ def plain(value: Any) -> Hashable:
 
 
 def about_placeholder(labels: Iterable[Hashable], predicted: Iterable[Hashable] = ()) -> str | None:
-    """A warning if a label that is never predicted looks like a mark for unlabelled rows."""
-    numbers = sorted({x for x in labels if isinstance(x, int)})
+    """A warning if a label looks like a mark for unlabelled rows, as -100 or a lone word does."""
+    distinct = set(labels)
+    numbers = sorted(x for x in distinct if isinstance(x, int))
+    words = sorted(x for x in distinct if isinstance(x, str))
+    if 0 < len(words) <= 2 <= len(numbers):
+        return (
+            f"The labels are numbers, but {' and '.join(map(repr, words))} counted as a class too. "
+            "Leave out any rows that hold units or have no label."
+        )
     if len(numbers) < 3 or not numbers[0] < 0 <= numbers[1] or numbers[0] in predicted:
         return None
     return (
