@@ -110,6 +110,8 @@ def test_a_mark_for_no_label_gets_a_warning():
     assert not read(save("y,p\n0,0\n1,-1\n-1,1\n"), flags).warnings
     assert "'-' counted as a class" in read(save("y,p\n-,-\n0,0\n1,1\n"), flags).warnings[0]
     assert "'?' counted as a class" in read(save("y,p\n0,0\n1,1\n?,1\n"), flags).warnings[0]
+    (both,) = read(save("y,p\n0,0\n1,1\n-100,1\n?,1\n"), flags).warnings
+    assert "label -100" in both and "'?' counted as a class" in both
     assert not read(save("y,p\n+,+\n-,+\n-,-\n"), flags).warnings
 
 

@@ -197,17 +197,18 @@ def about_placeholder(labels: Iterable[Hashable], predicted: Iterable[Hashable] 
     distinct = set(labels)
     numbers = sorted(x for x in distinct if isinstance(x, int))
     words = sorted(x for x in distinct if isinstance(x, str))
-    if 0 < len(words) <= 2 <= len(numbers):
-        return (
+    sentences = []
+    if len(numbers) >= 3 and numbers[0] < 0 <= numbers[1] and numbers[0] not in predicted:
+        sentences.append(
+            f"The label {numbers[0]} was counted as a class, though it is never predicted. If it "
+            "marks rows that have no label, leave those rows out."
+        )
+    if len(numbers) >= 2 and len(words) in (1, 2):
+        sentences.append(
             f"The labels are numbers, but {' and '.join(map(repr, words))} counted as a class too. "
             "Leave out any rows that hold units or have no label."
         )
-    if len(numbers) < 3 or not numbers[0] < 0 <= numbers[1] or numbers[0] in predicted:
-        return None
-    return (
-        f"The label {numbers[0]} was counted as a class, though it is never predicted. If it marks "
-        "rows that have no label, leave those rows out."
-    )
+    return " ".join(sentences) or None
 
 
 def show(label: Hashable) -> str:
